@@ -1,0 +1,1 @@
+"""worker_cache against other dataset caches. Run `python -m benchmarks.peers --help`."""
