@@ -1,0 +1,110 @@
+"""An append-only data file and its indexes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from worker_cache._store.protocol import MAX_RECORD, WRITE_LOCK, Key, blank
+from worker_cache._store.tables import DenseTable, Extent, NamedTable
+from worker_cache._system import limits
+from worker_cache._system.files import Buffer, File, disk_usage
+from worker_cache._system.forks import ForkAware
+from worker_cache._system.locks import Locks
+
+FILES = ("index", "keys", "data")
+
+
+class MmapStore(ForkAware):
+    """Records never move or change once written, so an offset stays good for as long as the file is open."""
+
+    def __init__(self, folder: Path, locks: Locks | None) -> None:
+        """Without `locks` the store is read-only."""
+        super().__init__()
+        index, keys, self._data = (File.open(folder / name, writable=locks is not None) for name in FILES)
+        self._dense, self._named = DenseTable(index), NamedTable(keys)
+        self._locks = locks
+        self._appender: File | None = None
+        self._mapped: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._cold = True
+        self._data.no_read_ahead()
+
+    def after_fork(self) -> None:
+        # The position after an append says where the record went, and a fork shares positions.
+        self._appender = None
+
+    def locate(self, key: Key) -> Extent | None:
+        return self._dense.get(key) if isinstance(key, int) else self._named.get(key)
+
+    def will_need(self, extents: Iterable[Extent]) -> None:
+        """Ask the disk for all of these records at once, and for nothing else."""
+        for offset, length in extents:
+            self._data.will_need(offset, length)
+
+    def read(self, keys: Sequence[Key]) -> list[memoryview | None]:
+        extents = [self.locate(key) for key in keys]
+        size = self._data.size()
+        # An extent outside the file becomes an empty record, which fails its checksum as any other damage does.
+        extents = [(0, 0) if e and (e[0] + e[1] > size or e[1] > MAX_RECORD) else e for e in extents]
+        if len(keys) == 1:
+            return [extents[0] and self._read(*extents[0])]
+        # The advice costs a call per record, so give it only while reads really reach the disk.
+        before = limits.blocks_read()
+        if self._cold:
+            self.will_need(filter(None, extents))
+        records = [extent and self._read(*extent) for extent in extents]
+        self._cold = limits.blocks_read() > before
+        return records
+
+    def _read(self, offset: int, length: int) -> memoryview:
+        record = blank(length)
+        count = self._data.read_into(offset, record)
+        return record if count == length else record[:count]
+
+    def mapped(self) -> NDArray[np.uint8]:
+        """The whole data file as it is now, read-only. Ask again for every batch: the file may have been cut."""
+        size = self._data.size()
+        mapped = self._mapped
+        if size > len(mapped):
+            mapped = self._mapped = np.frombuffer(self._data.map_for_reading(size), np.uint8)
+        return mapped[:size]
+
+    def write(self, key: Key, record: Buffer) -> None:
+        if self._locks is None:
+            raise PermissionError("the store is read-only")
+        with self.mutex:
+            self._appender = self._appender or self._data.reopen(os.O_WRONLY | os.O_APPEND)
+            extent = (self._appender.append(record), len(record)) if len(record) else (0, 0)
+        # Publish the slot last: a reader that sees it must find the whole record behind it.
+        if isinstance(key, int):
+            self._dense.set(key, extent)
+            return
+        with self._locks.holding(WRITE_LOCK) as held:
+            if not held:
+                raise TimeoutError("another process is stalled while writing")
+            self._named.set(key, extent)
+
+    def dense_keys(self) -> NDArray[np.int64]:
+        return self._dense.keys(self._data)
+
+    def named_keys(self) -> list[bytes]:
+        return self._named.keys(self._data)
+
+    def broken_keys(self) -> list[Key]:
+        return [*self._dense.keys(self._data, whole=False).tolist(), *self._named.keys(self._data, whole=False)]
+
+    def size(self) -> int:
+        return sum(disk_usage(file.stat()) for file in (self._data, self._dense.file, self._named.file))
+
+    def inode(self) -> int:
+        return self._data.stat().st_ino
+
+    def alive(self) -> bool:
+        return self._data.stat().st_nlink > 0
+
+    def close(self) -> None:
+        self._mapped = np.empty(0, np.uint8)

@@ -1,0 +1,95 @@
+"""Files by descriptor."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import mmap
+import os
+import weakref
+from pathlib import Path
+
+Buffer = bytes | bytearray | memoryview
+
+
+class File:
+    """An open file that closes with its last reference, so no thread can use a number that was handed out again."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        weakref.finalize(self, os.close, fd).atexit = False
+
+    @classmethod
+    def open(cls, path: Path | str, *, writable: bool, create: bool = True) -> File:
+        """Open `path`. A writable file is created, under the umask, and is never reached through a link."""
+        if not writable:
+            return cls(os.open(path, os.O_RDONLY))
+        return cls(os.open(path, os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT if create else 0), 0o666))
+
+    def reopen(self, flags: int) -> File:
+        """The same file with a position of its own, even if its name is gone."""
+        return File(os.open(f"/proc/self/fd/{self.fd}", flags))
+
+    def stat(self) -> os.stat_result:
+        return os.fstat(self.fd)
+
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self.fd, size, offset)
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        return os.preadv(self.fd, [buffer], offset)
+
+    def write(self, offset: int, data: Buffer) -> None:
+        _require_whole(os.pwrite(self.fd, data, offset), data)
+
+    def append(self, data: Buffer) -> int:
+        """Add `data` to a file opened with O_APPEND, and return where it went. The kernel orders the writers."""
+        _require_whole(os.write(self.fd, data), data)
+        return os.lseek(self.fd, 0, os.SEEK_CUR) - len(data)
+
+    def allocate(self, size: int) -> None:
+        """Back the first `size` bytes now. Touching a hole through a mapping on a full disk is SIGBUS."""
+        os.posix_fallocate(self.fd, 0, size)
+
+    def will_need(self, offset: int, size: int) -> None:
+        """Start reading a range into the page cache without waiting for it."""
+        # One request is cut to the device's read-ahead window, which is 128 kB by default.
+        for start in range(offset, offset + size, 1 << 17):
+            os.posix_fadvise(self.fd, start, min(1 << 17, offset + size - start), os.POSIX_FADV_WILLNEED)
+
+    def no_read_ahead(self) -> None:
+        os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_RANDOM)
+
+    def map_for_reading(self, size: int) -> mmap.mmap:
+        mapping = mmap.mmap(self.fd, size, access=mmap.ACCESS_READ)
+        # Otherwise each fault on a cold file also reads its neighbours, which a shuffled epoch does not want.
+        mapping.madvise(mmap.MADV_RANDOM)
+        return mapping
+
+    def map_for_writing(self, size: int) -> mmap.mmap:
+        return mmap.mmap(self.fd, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+
+
+def _require_whole(written: int, data: Buffer) -> None:
+    if written != len(data):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def disk_usage(stat: os.stat_result) -> int:
+    """Bytes that a file takes: holes cost nothing."""
+    return min(stat.st_size, stat.st_blocks * 512)
+
+
+def replace_contents(path: Path, draft: Path, data: bytes) -> None:
+    """Write `data` to `draft` and rename it, so that a reader of `path` sees all of it or none."""
+    draft.unlink(missing_ok=True)
+    try:
+        File.open(draft, writable=True).write(0, data)
+        os.replace(draft, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise

@@ -1,0 +1,152 @@
+"""Locks between processes that die with their holder and are never waited for without a bound."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import struct
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from worker_cache._system import processes
+from worker_cache._system.files import File
+from worker_cache._system.forks import ForkAware, registry_lock
+
+if sys.platform != "win32":
+    import fcntl
+
+#: How long to wait for a lock that is only ever held for a few system calls.
+BRIEFLY = 5.0
+
+_FLOCK = struct.Struct("hhqqi4x")
+_BUSY = (errno.EACCES, errno.EAGAIN)
+_IN_USE = 0
+_open: weakref.WeakValueDictionary[tuple[int, int], Locks] = weakref.WeakValueDictionary()
+
+
+class Locks(ForkAware):
+    """Numbered locks on the bytes of one file. They exclude threads too, and a forked child holds none of them.
+
+    Number 0 is kept for marking the file as in use.
+    """
+
+    def __init__(self, file: File) -> None:
+        super().__init__()
+        self.file = file
+        self._held: set[int] = set()
+        self._users = 0
+
+    @classmethod
+    def at(cls, path: Path, *, create: bool = True) -> Locks:
+        # Closing any descriptor of a file drops all of the process's locks on it, so there must be only one.
+        with registry_lock:
+            with contextlib.suppress(FileNotFoundError, KeyError):
+                stat = path.lstat()
+                return _open[stat.st_dev, stat.st_ino]
+            locks = cls(File.open(path, writable=True, create=create))
+            stat = locks.file.stat()
+            _open[stat.st_dev, stat.st_ino] = locks
+            return locks
+
+    def after_fork(self) -> None:
+        self._held.clear()
+
+    def _try(self, kind: int, number: int) -> bool:
+        try:
+            fcntl.lockf(self.file.fd, kind if kind == fcntl.LOCK_UN else kind | fcntl.LOCK_NB, 1, number)
+        except OSError as error:
+            # A file system without locks costs duplicate decodes, which is better than no cache.
+            return error.errno not in _BUSY
+        return True
+
+    def try_acquire(self, number: int) -> bool:
+        with self.mutex:
+            if number in self._held or not self._try(fcntl.LOCK_EX, number):
+                return False
+            self._held.add(number)
+            return True
+
+    def acquire(self, number: int, patience: float) -> bool:
+        """Wait up to `patience` seconds, and not at all for a holder that is stopped."""
+        return _poll(lambda: self.try_acquire(number), patience, lambda: self._holder_stopped(number))
+
+    def release(self, number: int) -> None:
+        with self.mutex:
+            self._try(fcntl.LOCK_UN, number)
+            self._held.discard(number)
+
+    @contextlib.contextmanager
+    def holding(self, number: int, patience: float = BRIEFLY) -> Iterator[bool]:
+        """Yields whether the lock was had."""
+        held = self.acquire(number, patience)
+        try:
+            yield held
+        finally:
+            if held:
+                self.release(number)
+
+    def _holder(self, number: int) -> int | None:
+        with contextlib.suppress(OSError):
+            answer = fcntl.fcntl(self.file.fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, number, 1, 0))
+            kind, *_, pid = _FLOCK.unpack(answer)
+            if kind != fcntl.F_UNLCK:
+                return int(pid)
+        return None
+
+    def _holder_stopped(self, number: int) -> bool:
+        pid = self._holder(number)
+        return pid is not None and processes.is_stopped(pid)
+
+    def enter(self) -> None:
+        """Mark the file as in use, until the matching `leave` or the end of this process."""
+        with self.mutex:
+            self._users += 1
+            self._try(fcntl.LOCK_SH, _IN_USE)
+
+    def leave(self) -> None:
+        with self.mutex:
+            self._users -= 1
+            if not self._users:
+                self._try(fcntl.LOCK_UN, _IN_USE)
+
+    def in_use(self) -> bool:
+        return self._users > 0 or self._holder(_IN_USE) is not None
+
+
+def _poll(attempt: Callable[[], bool], patience: float, hopeless: Callable[[], bool] = bool) -> bool:
+    deadline = time.monotonic() + patience
+    pause = 5e-5
+    while not attempt():
+        if time.monotonic() >= deadline or (pause > 1e-3 and hopeless()):
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.5, 5e-3)
+    return True
+
+
+@contextlib.contextmanager
+def locked_folder(path: Path) -> Iterator[None]:
+    """Keep others from creating or deleting files in `path` for a moment. It needs no file, so no free space."""
+    folder = File.open(path, writable=False)
+
+    def attempt() -> bool:
+        try:
+            fcntl.flock(folder.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in _BUSY
+        return True
+
+    # After the wait, go ahead without it: checksums keep the samples right.
+    _poll(attempt, BRIEFLY)
+    try:
+        if not os.path.samestat(folder.stat(), path.stat()):
+            raise FileNotFoundError(errno.ENOENT, "replaced while waiting for it", str(path))
+        yield
+    finally:
+        # Closing is not enough: a child forked meanwhile would keep the lock alive.
+        with contextlib.suppress(OSError):
+            fcntl.flock(folder.fd, fcntl.LOCK_UN)
