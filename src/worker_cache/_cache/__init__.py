@@ -1,0 +1,1 @@
+"""Get-or-decode over one store: records, manifests, identity, checks, the budget and the counters."""

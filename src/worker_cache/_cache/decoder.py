@@ -1,0 +1,105 @@
+"""Runs the user's code for one sample, and notices when it is random."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NamedTuple
+
+from worker_cache._cache import randomness
+from worker_cache._cache.site import Site
+from worker_cache._cache.source import Source
+from worker_cache._codec.compare import difference
+from worker_cache._codec.decode import decode
+from worker_cache._codec.encode import encode
+from worker_cache._errors import CacheError, FrozenRandomnessWarning
+
+#: Decodes that all checks together may add to a run.
+CHECK_BUDGET = 16
+DRAWS = "draws random numbers"
+VARIES = "gave two different results for one sample"
+
+_REPEATS = 2
+_TOO_SLOW_TO_REPEAT = 0.5
+#: Looking at the generators takes some microseconds. After the first decodes, do it once in this much decoding.
+_SECONDS_BETWEEN_LOOKS = 2e-3
+
+
+class Fresh(NamedTuple):
+    """A sample as the cache would give it back. `layout` is None if it cannot be cached."""
+
+    sample: Any
+    layout: bytes | None
+
+
+class Decoder:
+    def __init__(self, site: Site) -> None:
+        self._site, self._run = site, site.run
+        self._credit = 16 * _SECONDS_BETWEEN_LOOKS
+        self._slowest = 0.0
+        self._working: set[str] = set()
+
+    def call(self, source: Source, argument: Any) -> Any:
+        """The user's code and nothing else. Its errors pass through."""
+        start = time.monotonic()
+        try:
+            with source.watch.decoding():
+                return source.decode(argument)
+        finally:
+            seconds = time.monotonic() - start
+            self._credit += seconds
+            if seconds > max(2 * self._slowest, 0.1):
+                self._slowest = seconds
+                self._run.set("slowest", max(self._run.get("slowest"), int(1000 * seconds)))
+            for path in source.watch.working - self._working:
+                self._working.add(path)
+                self._run.set(("working", path), 1)
+
+    def patience(self) -> float:
+        """How long to wait for another process's decode before taking it for stalled."""
+        return max(5.0, 5 * self._run.get("slowest") / 1000)
+
+    def miss(self, source: Source, argument: Any) -> Any:
+        """Decode a sample that is about to be stored, with an eye on the generators."""
+        if self._credit < _SECONDS_BETWEEN_LOOKS or self._run.get("randomness known"):
+            return self.call(source, argument)
+        self._credit = min(self._credit, 16 * _SECONDS_BETWEEN_LOOKS) - _SECONDS_BETWEEN_LOOKS
+        before, start = randomness.Snapshot(source.watch.generators), time.monotonic()
+        sample = self.call(source, argument)
+        drew, quick = before.moved(), time.monotonic() - start < _TOO_SLOW_TO_REPEAT
+        due = quick and self._site.options.spot_check and self._run.get("repeats") < _REPEATS
+        if not (self._run.add("randomness known") == 1 if drew else due and self._run.add("repeats") <= _REPEATS):
+            return sample
+        first = self._private(sample)
+        if first.layout is not None and self._run.get("spent") < CHECK_BUDGET:
+            self.repeat(source, argument, first, drew)
+        return first.sample
+
+    def _private(self, sample: Any) -> Fresh:
+        allowed = self._site.options.allow_pickle
+        try:
+            layout, chunks = encode(sample, allow_pickle=allowed)
+            return Fresh(decode(layout, memoryview(bytearray().join(chunks)), allow_pickle=allowed), layout)
+        except CacheError:
+            return Fresh(sample, None)
+
+    def for_check(self, source: Source, argument: Any) -> Fresh:
+        """One extra decode. The caller puts the generators back."""
+        self._run.add("spent")
+        return self._private(self.call(source, argument))
+
+    def repeat(self, source: Source, argument: Any, first: Fresh, drew: bool) -> tuple[bool, Fresh]:
+        """Decode again, straight after `first`. Returns whether the source is random, and warns if so."""
+        with randomness.preserved(source.watch.generators) as between:
+            try:
+                second = self.for_check(source, argument)
+            except Exception:  # nobody asked for this decode, so its failure is not theirs to handle
+                return False, first
+            # Code that seeds a generator from the index moves it too, but to the same state both times.
+            evidence = DRAWS if drew and between.moved() else None
+        if evidence is None and (field := difference(first.sample, second.sample)) is not None:
+            evidence = f"{VARIES} (in {field})"
+        if evidence is not None:
+            self._run.set("randomness known", 1)
+            message = randomness.FROZEN.format(name=source.name, evidence=evidence, cure=source.cure)
+            self._run.warn("random", FrozenRandomnessWarning, message)
+        return evidence is not None, second

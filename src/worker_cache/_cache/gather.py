@@ -1,0 +1,141 @@
+"""Reads a whole batch from a trusted cache, already collated, without making its samples one by one."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import default_collate
+
+from worker_cache._cache import record
+from worker_cache._cache.cache import Cache
+from worker_cache._cache.folder import Folder
+from worker_cache._cache.record import FOOTER, Record
+from worker_cache._cache.source import Source
+from worker_cache._codec import columns
+from worker_cache._codec.compare import difference
+from worker_cache._codec.decode import decode
+from worker_cache._errors import CacheError
+from worker_cache._store.mmap_store import MmapStore
+from worker_cache._store.protocol import Key
+from worker_cache._system import limits
+
+Positions = NDArray[np.int64]
+
+_MOST_LAYOUTS = 256
+
+
+class _Checked:
+    """Where the records are that this process has checksummed. They all have one layout and no compression."""
+
+    def __init__(self, length: int) -> None:
+        #: For each index, the offsets of its body and its footer. The second is 0 until it has been checked.
+        self.extents = np.zeros((length, 2), np.int64)
+        self.first: Record | None = None
+        self.usable = True
+        self.cold = True
+
+
+_checked: weakref.WeakKeyDictionary[Folder, _Checked] = weakref.WeakKeyDictionary()
+
+
+class Gather:
+    """Safe to call from several threads."""
+
+    def __init__(self, cache: Cache, source: Source, *, as_worker: bool) -> None:
+        self._cache, self._source, self._as_worker = cache, source, as_worker
+        self._collators: dict[bytes, columns.Collator | None] = {}
+
+    def _table(self, folder: Folder) -> _Checked:
+        # Kept for as long as the folder is open, and shared by all loaders over it.
+        return _checked.get(folder) or _checked.setdefault(folder, _Checked(self._cache.site.manifest.length or 0))
+
+    def dense(self, folder: Folder, indices: Positions) -> Any:
+        """The batch, or None unless every sample is stored, whole, up to date and of one layout."""
+        store = folder.store
+        if isinstance(store, MmapStore) and (table := self._table(folder)).usable:
+            try:
+                before = limits.blocks_read()
+                batch = self._from_map(store, table, indices, folder.seed)
+                table.cold = limits.blocks_read() > before
+            except (CacheError, OSError):
+                batch = None
+            if batch is not None:
+                return batch
+        keys = indices.tolist()
+        return self.any(folder, keys, keys)
+
+    def any(self, folder: Folder, keys: Sequence[Key], arguments: Sequence[Any]) -> Any:
+        """The same for any keys and store, at the price of one more copy."""
+        records = self._cache.records(self._source, folder, keys, arguments)
+        first = records[0]
+        whole = [each for each in records if each is not None and first is not None and each.layout == first.layout]
+        collate = self._collator(whole[0]) if len(whole) == len(records) else None
+        return collate and collate(columns.SeparateBodies([each.body() for each in whole]))
+
+    def _from_map(self, store: MmapStore, table: _Checked, indices: Positions, seed: int) -> Any:
+        extents = table.extents.take(indices, axis=0)
+        starts, footers = extents[:, 0], extents[:, 1]
+        if table.cold:
+            known = extents[footers > 0].tolist()
+            store.will_need((start, footer + FOOTER.size - start) for start, footer in known)
+        if not footers.all():
+            if not self._check(store, table, indices[footers == 0].tolist(), seed):
+                return None
+            extents = table.extents.take(indices, axis=0)
+            starts, footers = extents[:, 0], extents[:, 1]
+        data = store.mapped()
+        # A file that was cut may have grown again since. If a footer is still in its place, so is all before it.
+        tails = columns.MappedBodies(data, footers)
+        try:
+            intact = tails.column(0, 8).tobytes() == indices.tobytes()
+            if intact and self._source.files is not None:
+                stamps = tails.column(record.STAMP_OFFSET, 8).view(np.uint64).ravel().tolist()
+                intact = stamps == list(map(self._source.stamp, indices.tolist()))
+        except (IndexError, ValueError):
+            intact = False
+        if not intact or table.first is None:
+            table.extents[indices, 1] = 0
+            return None
+        collate = self._collator(table.first)
+        return collate and collate(columns.MappedBodies(data, starts))
+
+    @staticmethod
+    def _check(store: MmapStore, table: _Checked, indices: list[int], seed: int) -> bool:
+        """Checksum the records of these indices, and note where they are."""
+        extents = [extent for index in indices if (extent := store.locate(index)) is not None]
+        data = store.mapped().data
+        if len(extents) < len(indices) or any(start + length > len(data) for start, length in extents):
+            return False
+        if table.cold:
+            store.will_need(extents)
+        for index, (start, length) in zip(indices, extents, strict=True):
+            found = record.parse(data[start : start + length], index, seed)
+            if table.first is None:
+                table.first = found._replace(stored=memoryview(bytes(found.stored)), label=memoryview(b""))
+            if found.method or found.layout != table.first.layout or len(found.stored) < found.size:
+                table.usable = False
+                return False
+        table.extents[indices] = [(start, start + length - FOOTER.size) for start, length in extents]
+        return True
+
+    def _collator(self, example: Record) -> columns.Collator | None:
+        if example.layout in self._collators:
+            return self._collators[example.layout]
+        collate = columns.collator(example.layout, as_worker=self._as_worker)
+        if collate is not None:
+            # Hold it against the real thing once: torch has rules of its own, and users can add to them.
+            body = memoryview(bytearray(example.body()))
+            try:
+                expected = default_collate([decode(example.layout, body)] * 2)
+                if difference(collate(columns.SeparateBodies([body] * 2)), expected) is not None:
+                    collate = None
+            except Exception:
+                collate = None
+        if len(self._collators) >= _MOST_LAYOUTS:
+            self._collators.clear()
+        self._collators[example.layout] = collate
+        return collate

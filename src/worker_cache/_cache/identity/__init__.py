@@ -1,0 +1,1 @@
+"""What makes two caches the same: the code that decoding reaches, and the state that it works on."""

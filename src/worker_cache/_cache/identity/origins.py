@@ -1,0 +1,116 @@
+"""Tells the user's own code from installed packages, and data from handles."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import importlib.util
+import io
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_MAIN = ("__main__", "__mp_main__")
+_HANDLE_PACKAGES = {
+    *("logging", "loguru", "structlog", "tqdm"),
+    *("threading", "_thread", "multiprocessing", "concurrent", "asyncio", "queue", "_queue", "subprocess", "filelock"),
+    *("socket", "_socket", "sqlite3", "mmap", "_ctypes", "weakref", "tempfile", "zipfile", "tarfile"),
+}
+
+
+def _is_installed_file(file: str) -> bool:
+    return "/site-packages/" in file or "/dist-packages/" in file or file.startswith(sysconfig.get_path("stdlib") + "/")
+
+
+def is_users(namespace: Mapping[str, Any]) -> bool:
+    """Whether a module, given by its globals, is the user's own."""
+    name = str(namespace.get("__name__") or "__main__")
+    top = name.partition(".")[0]
+    if name in _MAIN or top == "worker_cache":
+        return name in _MAIN
+    file = namespace.get("__file__") or next(iter(namespace.get("__path__") or ()), None)
+    if isinstance(file, str) and file.startswith("/"):
+        return not _is_installed_file(file)
+    if top != name and top in sys.modules:
+        return is_users(vars(sys.modules[top]))
+    return top not in sys.stdlib_module_names
+
+
+def is_users_class(cls: type) -> bool:
+    return is_users(getattr(sys.modules.get(cls.__module__), "__dict__", None) or {"__name__": cls.__module__})
+
+
+def is_users_package(top: str) -> bool:
+    """The same question for a top-level module that may not be imported yet. False if there is none."""
+    if top in sys.modules:
+        return is_users(vars(sys.modules[top]))
+    spec = importlib.util.find_spec(top)
+    if spec is None:
+        return False
+    return is_users({"__name__": top, "__file__": spec.origin, "__path__": spec.submodule_search_locations})
+
+
+def loaded_version(top: str) -> str | None:
+    """The version of an imported package. None for Python's own library, and for ours, whose releases share caches."""
+    version = getattr(sys.modules.get(top), "__dict__", {}).get("__version__")
+    return str(version) if isinstance(version, str) and _has_version(top) else installed_version(top)
+
+
+def _has_version(top: str) -> bool:
+    return top not in sys.stdlib_module_names and top != "worker_cache"
+
+
+@functools.cache
+def installed_version(top: str) -> str | None:
+    """The version of a package, without importing it."""
+    if not top or not _has_version(top):
+        return None
+    try:
+        return importlib.metadata.version(top)
+    except importlib.metadata.PackageNotFoundError:
+        return " ".join(sorted(map(importlib.metadata.version, set(_distributions().get(top, ()))))) or None
+
+
+_distributions = functools.cache(importlib.metadata.packages_distributions)
+
+
+def is_handle(value: object) -> bool:
+    """Whether this is a process's means of working, such as a logger, a lock or an open file, rather than data."""
+    cls: Any = type(value)
+    return _is_handle_class(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_handle_class(cls: type) -> bool:
+    if issubclass(cls, (io.BytesIO, io.StringIO, tuple)) or cls.__name__ in ("ZipInfo", "TarInfo"):
+        return False
+    if issubclass(cls, io.IOBase) or (cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator)):
+        return True
+    return any(str(base.__module__).partition(".")[0] in _HANDLE_PACKAGES for base in cls.__mro__)
+
+
+def functions_in(member: object) -> list[Any]:
+    """The functions behind a member of a class: a method, a property or a decorated form of one."""
+    if isinstance(member, property):
+        return [function for function in (member.fget,) if function is not None]
+    if isinstance(member, (staticmethod, classmethod)):
+        return [member.__func__]
+    if isinstance(member, functools.cached_property):
+        return [member.func]
+    if isinstance(member, functools.singledispatchmethod):
+        return list(member.dispatcher.registry.values())
+    if isinstance(member, types.FunctionType) or "__wrapped__" in getattr(member, "__dict__", ()):
+        return [member]
+    return []
+
+
+def closure_values(function: types.FunctionType) -> list[Any]:
+    values = []
+    for cell in function.__closure__ or ():
+        try:
+            values.append(cell.cell_contents)
+        except ValueError:  # not assigned yet
+            values.append(None)
+    return values

@@ -1,0 +1,94 @@
+"""One stored entry: body, layout, label, padding and a footer that ends with the checksum of all the rest."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from worker_cache._codec import compression
+from worker_cache._errors import DamageError, UncacheableError
+from worker_cache._store.protocol import MAX_RECORD, Key
+from worker_cache._system.files import Buffer
+
+#: key, stamp, writer, body size, stored body size, layout size, label size, compression, checksum
+FOOTER = struct.Struct("<16sQQIIIHBxQ")
+STAMP_OFFSET = 16
+MAX_LABEL = 0xFFFF
+
+_ALIGNMENT = 16
+_WORTH_COMPRESSING = 0.95
+_LZ4_BEST_RATIO = 256
+
+
+class Record(NamedTuple):
+    layout: bytes
+    stored: memoryview
+    size: int
+    method: int
+    #: A digest of the source files' sizes and times, or 0.
+    stamp: int
+    #: Stands for the run, and the state of the dataset, that decoded the sample.
+    writer: int
+    #: The index, for a named key.
+    label: memoryview
+
+    def body(self) -> memoryview:
+        name = compression.METHODS[self.method]
+        return self.stored if name is None else compression.decompress(name, self.stored, self.size)
+
+
+def _key_bytes(key: Key) -> bytes:
+    return key.to_bytes(16, "little") if isinstance(key, int) else key
+
+
+def pack(
+    key: Key,
+    layout: bytes,
+    chunks: list[Buffer],
+    *,
+    seed: int,
+    stamp: int,
+    writer: int,
+    label: bytes,
+    method: str | None,
+) -> tuple[bytearray, memoryview]:
+    """The record, and a private copy of its uncompressed body."""
+    size = stored = sum(map(len, chunks))
+    label = label if len(label) <= MAX_LABEL else b""
+    if size + len(layout) + len(label) + _ALIGNMENT + FOOTER.size > MAX_RECORD:
+        raise UncacheableError("cannot cache a sample of 2 GiB or more. Split it into smaller samples.")
+    body, used = None, None
+    if method is not None:
+        body = bytearray().join(chunks)
+        smaller = compression.compress(method, body)
+        if len(smaller) < _WORTH_COMPRESSING * size:
+            chunks, stored, used = [smaller], len(smaller), method
+    padding = bytes(-(stored + len(layout) + len(label) + FOOTER.size) % _ALIGNMENT)
+    sizes = (size, stored, len(layout), len(label))
+    footer = FOOTER.pack(_key_bytes(key), stamp, writer, *sizes, compression.METHODS.index(used), 0)
+    record = bytearray().join([*chunks, layout, label, padding, footer])
+    view = memoryview(record)
+    view[-8:] = xxh3_64_intdigest(view[:-8], seed).to_bytes(8, "little")
+    return record, view[:size] if body is None else memoryview(body)
+
+
+def parse(raw: memoryview, key: Key, seed: int) -> Record:
+    """Check a record against its checksum and its key. `seed` ties it to one identity."""
+    end = len(raw) - FOOTER.size
+    if end < 0:
+        raise DamageError("a record is cut short")
+    owner, stamp, writer, size, stored, layout_size, label_size, method, checksum = FOOTER.unpack_from(raw, end)
+    if xxh3_64_intdigest(raw[:-8], seed) != checksum:
+        raise DamageError("a record fails its checksum")
+    if owner != _key_bytes(key):
+        raise DamageError("the index points to the record of another sample")
+    label = stored + layout_size
+    if label + label_size > end or (method and _impossible(method, size, stored)):
+        raise DamageError("a record's sizes do not add up")
+    return Record(bytes(raw[stored:label]), raw[:stored], size, method, stamp, writer, raw[label : label + label_size])
+
+
+def _impossible(method: int, size: int, stored: int) -> bool:
+    return method >= len(compression.METHODS) or size > MAX_RECORD or (method == 1 and size > stored * _LZ4_BEST_RATIO)

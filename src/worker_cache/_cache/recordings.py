@@ -1,0 +1,58 @@
+"""How a stream is kept: a cache of its own for each rank and worker, with a mark that says it reached the end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from worker_cache._cache import record
+from worker_cache._errors import DamageError
+from worker_cache._store.protocol import Store
+
+END = b"\xff" * 16
+
+
+class Shard(NamedTuple):
+    rank: int
+    ranks: int
+    worker: int
+    workers: int
+
+    @property
+    def name(self) -> str:
+        return f"rank{self.rank}of{self.ranks}-worker{self.worker}of{self.workers}"
+
+    @classmethod
+    def named(cls, name: str) -> Shard:
+        return cls(*map(int, name.removeprefix("rank").replace("-worker", "of").split("of")))
+
+    def siblings(self) -> list[Shard]:
+        """The shards of all of this rank's workers."""
+        return [self._replace(worker=worker) for worker in range(self.workers)]
+
+
+class Ending(NamedTuple):
+    #: Stands for one pass over the stream. Recordings of different passes may overlap, so they are never mixed.
+    take: int
+    samples: int
+
+
+def end_mark(seed: int, ending: Ending) -> bytearray:
+    return record.pack(END, b"", [], seed=seed, stamp=ending.samples, writer=ending.take, label=b"", method=None)[0]
+
+
+def read_ending(store: Store, seed: int) -> Ending | None:
+    """None for a recording that was cut short. Raises DamageError."""
+    raw = store.read([END])[0]
+    if raw is None:
+        return None
+    mark = record.parse(raw, END, seed)
+    if len(store.dense_keys()) != mark.stamp:
+        raise DamageError("a recording has lost samples")
+    return Ending(mark.writer, mark.stamp)
+
+
+def common_take(endings: Iterable[Ending | None]) -> int:
+    """The pass that all of these recordings are whole in, or 0."""
+    takes = {ending.take if ending else 0 for ending in endings}
+    return takes.pop() if len(takes) == 1 else 0

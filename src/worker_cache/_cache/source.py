@@ -1,0 +1,62 @@
+"""What a cache needs to know about the code that it stands in front of."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from worker_cache._cache.watch import Watch
+from worker_cache._store.protocol import Key
+
+
+class Source:
+    """An *argument* is whatever `decode` takes to make one sample: an index, or the arguments of a call."""
+
+    #: What a message calls the user's code, such as "Photos.__getitem__".
+    name: str
+    #: Ends the warning about frozen randomness: where the random steps belong.
+    cure: str
+    watch: Watch
+    #: Argument to the path or paths that its sample is made from.
+    files: Callable[[Any], Any] | None
+
+    def decode(self, argument: Any) -> Any:
+        raise NotImplementedError
+
+    def describe(self, argument: Any) -> str:
+        """The sample's name in a message."""
+        raise NotImplementedError
+
+    def label(self, key: Key, argument: Any) -> bytes:
+        """What to store so that `recall` can find the argument again."""
+        return b""
+
+    def recall(self, key: Key, label: memoryview) -> Any:
+        """The argument of a stored entry, or None if it cannot be known."""
+        return None
+
+    def stamp(self, argument: Any) -> int:
+        """A digest of the names, sizes and times of a sample's files. 0 if they are not tracked."""
+        if self.files is None:
+            return 0
+        paths = self.files(argument)
+        stamp = 0
+        for path in [paths] if isinstance(paths, (str, bytes, os.PathLike)) else _paths(paths):
+            try:
+                stat = os.stat(path)
+                state = b"%d %d" % (stat.st_size, stat.st_mtime_ns)
+            except OSError:
+                state = b"missing"
+            stamp = xxh3_64_intdigest(os.fsencode(path).rpartition(b"/")[2] + b"/" + state, stamp)
+        return stamp | 1
+
+
+def _paths(found: Any) -> list[Any]:
+    paths = list(found) if hasattr(found, "__iter__") else [found]
+    for path in paths:
+        if not isinstance(path, (str, bytes, os.PathLike)):
+            raise TypeError(f"source_files must return a path or a list of paths, and returned {found!r}.")
+    return sorted(paths, key=os.fsencode) if isinstance(found, (set, frozenset)) else paths

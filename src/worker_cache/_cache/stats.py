@@ -1,0 +1,40 @@
+"""Figures about a cache."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from worker_cache._cache.sizes import format_size
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheStats:
+    """`hits` and `misses` count one object's reads in this run, over all its workers. The rest describe the disk."""
+
+    hits: int
+    misses: int
+    entries: int
+    #: Bytes.
+    size: int
+    complete: bool
+
+    def __str__(self) -> str:
+        reads = self.hits + self.misses
+        rate = f" ({self.hits * 100 // reads}% hits)" if reads else ""
+        state = "complete" if self.complete else "not complete"
+        disk = f"{self.entries:,} entries, {format_size(self.size)}, {state}"
+        return f"{disk}; {self.hits:,} hits, {self.misses:,} misses{rate}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """What a complete cache would take, judging by a few samples."""
+
+    #: Bytes on disk.
+    size: int
+    #: Time to decode every sample, with the workers that were asked about.
+    seconds: float
+
+    def __str__(self) -> str:
+        time = f"{self.seconds:.1f} s" if self.seconds < 120 else f"{self.seconds / 60:.0f} min"
+        return f"about {format_size(self.size)} and {time}"
