@@ -1,0 +1,1 @@
+"""What users wrap their code in: datasets, streams and functions."""

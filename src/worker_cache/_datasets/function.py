@@ -1,0 +1,246 @@
+"""The `cached` decorator."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import json
+import reprlib
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Generic, TypeVar, overload
+
+from worker_cache._cache import keys, temporary
+from worker_cache._cache.cache import Cache
+from worker_cache._cache.identity.parts import function_parts, instance_parts
+from worker_cache._cache.manifest import Manifest
+from worker_cache._cache.options import Options, PathLike, require_callable
+from worker_cache._cache.run import Run
+from worker_cache._cache.site import Site
+from worker_cache._cache.source import Source
+from worker_cache._cache.stats import CacheStats
+from worker_cache._cache.watch import Watch
+from worker_cache._errors import CacheError
+from worker_cache._system import memfiles, processes
+from worker_cache._system.forks import ForkAware
+
+R = TypeVar("R")
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _CallSource(Source):
+    """The calls of a function, or of a method on one instance."""
+
+    cure = "out of it, to run on its result."
+
+    def __init__(self, function: Any, name: str, files: Callable[..., Any] | None, instance: object = None) -> None:
+        self._function, self.name = function, name
+        self.files = None if files is None else lambda call: files(*call[0], **call[1])
+        self.watch = Watch(instance)
+        #: Stands for the instance's state in every key.
+        self.state = b""
+        #: Attributes of the instance that the method can reach; None for all.
+        self.reached: set[str] | None = None
+
+    def decode(self, argument: Call) -> Any:
+        return self._function(*argument[0], **argument[1])
+
+    def describe(self, argument: Call) -> str:
+        shown = [
+            *map(reprlib.repr, argument[0]),
+            *(f"{name}={reprlib.repr(value)}" for name, value in argument[1].items()),
+        ]
+        return f"{self.name}({', '.join(shown)})"
+
+
+class CachedFunction(ForkAware, Generic[R]):
+    """What `cached` returns. Call it as the function, or use it as a method."""
+
+    def __init__(
+        self,
+        function: Callable[..., R],
+        options: Options,
+        key: Callable[..., Any] | None,
+        files: Callable[..., Any] | None,
+        origin: tuple[memfiles.Address, Path] | None = None,
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        super().__init__()
+        self._function, self._options, self._key, self._files = function, options, key, files
+        self._name: str = str(getattr(function, "__qualname__", type(function).__name__))
+        self._signature = _signature(function)
+        first = next(iter(self._signature.parameters), None)
+        self._is_method = first in ("self", "cls")
+        self._plain = _CallSource(function, self._name, files)
+        self._instances: dict[int, _CallSource] = {}
+        self._cache: Cache | None = None
+        # A spawned worker runs the decorator again, and finds the parent's run and temporary folder by this label.
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        place = code and (Path(code.co_filename).name, code.co_firstlineno)
+        label = hashlib.blake2b(ascii((self._name, place, options)).encode(), digest_size=8).hexdigest()
+        address = origin[0] if origin else memfiles.find_in_ancestors(label) if processes.is_helper() else None
+        joined = Run.join(address)
+        self._run = joined or Run.start(label)
+        self._root = options.cache_dir or (origin[1] if origin and joined else temporary.directory(label))
+        if options.cache_dir is None and not processes.is_helper():
+            with contextlib.suppress(OSError):  # reported at the first call
+                self._lease = temporary.Lease(self._root)
+
+    def _opened(self) -> Cache:
+        # Not at decoration: the helpers and constants further down its module do not exist yet.
+        with self.mutex:
+            if self._cache is None:
+                options = self._options
+                if options.fingerprint is None:
+                    parts = function_parts([self._function, self._key])
+                else:
+                    parts = {"fingerprint": options.fingerprint}
+                site = Site(
+                    options, Manifest.of("function", self._name, options.backend, None, parts), self._run, self._root
+                )
+                site.establish()
+                self._cache = Cache(site)
+            return self._cache
+
+    def __call__(self, *args: Any, **kwargs: Any) -> R:
+        cache = self._cache or self._opened()
+        if self._key is not None:
+            named = {"key": self._key(*args, **kwargs)}
+        else:
+            try:
+                bound = self._signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{self._name}(): {error}") from None
+            bound.apply_defaults()
+            named = dict(list(bound.arguments.items())[self._is_method :])
+        source = self._plain
+        if self._is_method and (self._key is None or self._options.fingerprint is None):
+            source = self._source_for(args[0] if args else kwargs[next(iter(self._signature.parameters))])
+        key = keys.named_key(source.state + b"".join(self._bytes(name, value) for name, value in named.items()))
+        return cache.read(source, [key], [(args, kwargs)])[0]  # type: ignore[no-any-return]
+
+    def _bytes(self, name: str, value: Any) -> bytes:
+        try:
+            return keys.argument_bytes(value)
+        except TypeError as error:
+            what = "the result of key=" if self._key is not None else f"the argument {name!r}"
+            raise TypeError(
+                f"cannot cache {self._name}: {what} is or holds a {error}, which cannot be part of a key. "
+                "Pass key=, a function of the same arguments that returns numbers, strings, paths or tuples of them."
+            ) from None
+
+    def _source_for(self, instance: object) -> _CallSource:
+        """Instances in the same state share entries, and one whose state changes gets new ones."""
+        source = self._instances.get(id(instance))
+        if source is not None and not (changes := source.watch.changes()):
+            return source
+        fresh = _CallSource(self._function, self._name, self._files, instance)
+        if source is None:
+            with contextlib.suppress(TypeError):  # an instance without weak references is kept alive by its watch
+                weakref.finalize(instance, self._instances.pop, id(instance), None).atexit = False
+        elif source.reached is not None and source.reached.isdisjoint(path.partition(".")[0] for path in changes):
+            fresh.state, fresh.reached = source.state, source.reached
+        if not fresh.state:
+            parts, fresh.reached = instance_parts(instance, self._function)
+            if self._options.fingerprint is not None:
+                parts = {label: value for label, value in parts.items() if label.startswith(("attribute ", "contents"))}
+            fresh.state = keys.named_key(json.dumps(parts, sort_keys=True).encode())
+        self._instances[id(instance)] = fresh
+        return fresh
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._is_method = self._is_method or isinstance(self._function, types.FunctionType)
+
+    def __get__(self, instance: object, owner: type | None = None) -> CachedFunction[R]:
+        return self if instance is None else types.MethodType(self, instance)  # type: ignore[return-value]
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        found: Any = sys.modules.get(getattr(self._function, "__module__", ""))
+        for part in self._name.split("."):
+            found = getattr(found, part, None)
+        if getattr(found, "__func__", found) is self:
+            return str(self._name)
+        return CachedFunction, (self._function, self._options, self._key, self._files, (self._run.address, self._root))
+
+    def stats(self) -> CacheStats:
+        """Hits and misses in this run, over all workers, and what the cache holds. It is never `complete`."""
+        dense, named, size = self._opened().contents()
+        self._run.deliver()
+        return CacheStats(*self._run.counts(), len(dense) + len(named), size, False)
+
+    def clear(self) -> None:
+        """Delete this function's entries."""
+        self._opened().clear()
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # written in C
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+@overload
+def cached(cache_dir: Callable[..., R], /) -> CachedFunction[R]: ...
+
+
+@overload
+def cached(
+    cache_dir: PathLike | None = None,
+    *,
+    key: Callable[..., Any] | None = None,
+    backend: str = "mmap",
+    max_size: int | float | str | None = None,
+    compression: str | None = None,
+    fingerprint: str | None = None,
+    source_files: Callable[..., Any] | None = None,
+    spot_check: bool = True,
+    allow_pickle: bool = False,
+    read_only: bool = False,
+) -> Callable[[Callable[..., R]], CachedFunction[R]]: ...
+
+
+def cached(
+    cache_dir: Any = None,
+    *,
+    key: Callable[..., Any] | None = None,
+    backend: str = "mmap",
+    max_size: int | float | str | None = None,
+    compression: str | None = None,
+    fingerprint: str | None = None,
+    source_files: Callable[..., Any] | None = None,
+    spot_check: bool = True,
+    allow_pickle: bool = False,
+    read_only: bool = False,
+) -> Any:
+    """Cache the results of one slow function or method, for all workers, epochs and, with `cache_dir`, runs.
+
+    Calls are told apart by their arguments, or by what `key` returns for them. For a method, the attributes of the
+    instance that it uses count too. `key` and `source_files` take the function's own arguments, `self` included.
+    The other arguments are those of `CachedDataset`. The result has `stats()` and `clear()`.
+    """
+    bare, cache_dir = (cache_dir, None) if callable(cache_dir) else (None, cache_dir)
+    options = Options.checked(
+        cache_dir, backend, max_size, compression, fingerprint, spot_check, allow_pickle, read_only
+    )
+    require_callable("key", key)
+    require_callable("source_files", source_files)
+    if options.cache_dir is not None and options.cache_dir.is_file():
+        raise CacheError(f"cache_dir {options.cache_dir} is a file. Give a folder.")
+
+    def decorate(function: Callable[..., R]) -> CachedFunction[R]:
+        if isinstance(function, (staticmethod, classmethod, property)):
+            raise TypeError(f"put @cached below @{type(function).__name__}, directly on the function.")
+        if not callable(function) or inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+            raise TypeError(
+                f"cached needs a function that returns its result, and {function!r} is not one. "
+                "For a stream, use CachedIterableDataset."
+            )
+        return CachedFunction(function, options, key, source_files)
+
+    return decorate if bare is None else decorate(bare)

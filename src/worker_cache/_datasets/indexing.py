@@ -1,0 +1,77 @@
+"""From the index that a user gives to a key in the cache and an index of the innermost dataset."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import msgpack
+from torch.utils.data import Subset
+
+from worker_cache._cache import keys, randomness
+from worker_cache._cache.keys import Index
+from worker_cache._cache.source import Source
+from worker_cache._cache.watch import Watch
+from worker_cache._store.protocol import MAX_DENSE_KEY, Key
+
+
+def unwrap_subsets(dataset: Any) -> tuple[list[Subset[Any]], Any]:
+    """The plain subsets around a dataset, outermost first, and the dataset."""
+    subsets = []
+    while isinstance(dataset, Subset) and _only_selects(type(dataset)):
+        subsets.append(dataset)
+        dataset = dataset.dataset
+    return subsets, dataset
+
+
+def _only_selects(cls: type) -> bool:
+    return all(getattr(cls, name) is getattr(Subset, name) for name in ("__getitem__", "__getitems__"))
+
+
+def through(subsets: Sequence[Subset[Any]], indices: Iterable[Any]) -> list[Any]:
+    for subset in subsets:
+        indices = [subset.indices[operator.index(index)] for index in indices]
+    return list(indices)
+
+
+def keyed(indices: list[Any], length: int | None) -> tuple[Sequence[Key], list[Index]]:
+    """Keys and plain indices. A negative index gets a key of its own: only the dataset knows what it means."""
+    dense = min(length or 0, MAX_DENSE_KEY)
+    for index in indices:
+        if type(index) is not int or not 0 <= index < dense:
+            break
+    else:
+        return indices, indices
+    plain = [keys.plain_index(index) for index in indices]
+    return [i if isinstance(i, int) and 0 <= i < dense else keys.named_key(keys.index_label(i)) for i in plain], plain
+
+
+class DatasetSource(Source):
+    def __init__(self, dataset: Any, files: Callable[[Any], Any] | None, changes: dict[str, int] | None) -> None:
+        self._dataset = dataset
+        self.name = f"{type(dataset).__name__}.__getitem__"
+        self.cure = randomness.TO_TRANSFORM.format(wrapper="CachedDataset")
+        self.watch = Watch(dataset, changes)
+        self.files = files
+
+    def decode(self, argument: Any) -> Any:
+        return self._dataset[argument]
+
+    def describe(self, argument: Any) -> str:
+        return f"sample {argument!r}"
+
+    def label(self, key: Key, argument: Any) -> bytes:
+        return b"" if isinstance(key, int) or not _is_builtin(argument) else keys.index_label(argument)
+
+    def recall(self, key: Key, label: memoryview) -> Any:
+        if isinstance(key, int):
+            return key
+        try:
+            return keys.labelled_index(label)
+        except (ValueError, TypeError, msgpack.UnpackException):
+            return None
+
+
+def _is_builtin(index: Any) -> bool:
+    return all(map(_is_builtin, index)) if type(index) is tuple else type(index) in (int, str, bytes)

@@ -1,0 +1,124 @@
+"""CachedIterableDataset."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from worker_cache._cache import folder as folders
+from worker_cache._cache import randomness, recordings, stream
+from worker_cache._cache.cache import FAULTS
+from worker_cache._cache.options import Options, PathLike, require_choice
+from worker_cache._cache.recordings import Shard
+from worker_cache._cache.source import Source
+from worker_cache._cache.watch import Watch
+from worker_cache._datasets import ranks
+from worker_cache._datasets.wrapper import Wrapper
+from worker_cache._errors import CacheWarning
+from worker_cache._transport.sharing import guard_worker
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _StreamSource(Source):
+    def __init__(self, dataset: Any, changes: dict[str, int] | None) -> None:
+        self.name = f"{type(dataset).__name__}.__iter__"
+        self.cure = randomness.TO_TRANSFORM.format(wrapper="CachedIterableDataset") + " To shuffle, pass shuffle=True."
+        self.watch = Watch(dataset, changes)
+        self.files = None
+
+    def decode(self, argument: Iterator[Any]) -> Any:
+        return next(argument)
+
+
+class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
+    """A stream that is recorded on its first whole pass and replayed from then on.
+
+    The stream shards itself by worker and rank, as it would without a cache, and each shard is recorded apart.
+    A replay keeps the recorded order, unless `shuffle` is set: then each worker replays its shard in a new order.
+    The other arguments are those of `CachedDataset`.
+    """
+
+    _shuffle: bool
+    _passes: int
+    _rank: tuple[int, int] | None
+
+    def __init__(
+        self,
+        dataset: Any,
+        cache_dir: PathLike | None = None,
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        shuffle: bool = False,
+        backend: str = "mmap",
+        max_size: int | float | str | None = None,
+        compression: str | None = None,
+        fingerprint: str | None = None,
+        spot_check: bool = True,
+        sharing: str | None = "auto",
+        allow_pickle: bool = False,
+        read_only: bool = False,
+    ) -> None:
+        options = Options.checked(
+            cache_dir, backend, max_size, compression, fingerprint, spot_check, allow_pickle, read_only
+        )
+        require_choice("shuffle", shuffle, (True, False))
+        name = type(dataset).__name__
+        if isinstance(dataset, (type, str, bytes)) or not hasattr(type(dataset), "__iter__"):
+            raise TypeError(
+                f"CachedIterableDataset needs an object with __iter__, which a {name} lacks. "
+                "Use CachedDataset for a map-style dataset."
+            )
+        if isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset):
+            raise TypeError(f"a {name} can be read only once. Put the loop in the __iter__ of an IterableDataset.")
+        self._wrap(dataset, options, transform=transform, _sharing=sharing, _shuffle=shuffle, _passes=0, _rank=None)
+
+    def _new_source(self, changes: dict[str, int] | None) -> tuple[Source, str, Any]:
+        return _StreamSource(self.dataset, changes), "stream", self.dataset
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group to ask.
+        return {**super().__getstate__(), "_rank": ranks.rank_and_world() or self._rank}
+
+    def _shard(self) -> Shard:
+        info = get_worker_info()
+        rank = (self._rank if info is not None else None) or ranks.rank_and_world() or (0, 1)
+        return Shard(*rank, *((0, 1) if info is None else (info.id, info.num_workers)))
+
+    def __iter__(self) -> Iterator[T_co]:
+        guard_worker(self._sharing)
+        info, shard = get_worker_info(), self._shard()
+        self._passes += 1
+        clue = (None if info is None else info.seed - info.id, self._passes)
+        current = stream.Pass(self._cache, self._source, lambda: iter(self.dataset), shard, clue)
+        order = None
+        if self._shuffle:
+            # Seeded like torch's generator, but not drawn from it: a replay must leave it as a recording does.
+            order = np.random.default_rng([torch.initial_seed(), current.number, *shard])
+        elif current.replays:
+            message = (
+                f"{type(self.dataset).__name__} is replayed from its cache, in the same order in every epoch. "
+                "Pass shuffle=True for a new order each time."
+            )
+            self._cache.site.run.warn("order", CacheWarning, message)
+        for sample in current.samples(order):
+            yield sample if self.transform is None else self.transform(sample)
+
+    def _measure(self) -> tuple[int, int, bool]:
+        cache = self._cache
+        cache.site.folder()
+        entries, endings = 0, {}
+        for path in folders.recordings_in(self.path):
+            shard = Shard.named(path.name)
+            endings[shard] = stream.ending_of(cache, shard)
+            try:
+                entries += len(stream.open_recording(cache, shard).store.dense_keys())
+            except FAULTS as error:
+                cache.site.report(error)
+        own = (shard for shard in endings if shard[:2] == self._shard()[:2])
+        complete = any(recordings.common_take(map(endings.get, shard.siblings())) for shard in own)
+        return entries, folders.size_of(self.path), complete

@@ -1,0 +1,157 @@
+"""CachedDataset."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from torch.utils.data import Dataset, IterableDataset, Subset
+
+from worker_cache._cache.options import Options, PathLike, require_callable
+from worker_cache._cache.source import Source
+from worker_cache._cache.stats import CacheStats, Estimate
+from worker_cache._datasets import indexing, warming
+from worker_cache._datasets.jobs import WorkerSetup, run_one
+from worker_cache._datasets.wrapper import Wrapper, length_of
+from worker_cache._store.protocol import Key
+from worker_cache._transport.sharing import guard_worker
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class CachedDataset(Wrapper, Dataset[T_co]):
+    """A map-style dataset whose samples are decoded once, then read from a cache by every worker, epoch and run.
+
+    Every read gives a private, writable copy. Other attributes are read from and set on the wrapped dataset.
+
+    Args:
+        dataset: The repeatable work. Random augmentation belongs in `transform`.
+        cache_dir: A folder for persistent caches. With None, the cache is deleted when the run ends.
+        transform: Applied to the sample on every read, after the cache.
+        backend: "mmap" or "lmdb".
+        max_size: Bytes, or a size such as "20GB". The cache fills up to it, and the other samples stay uncached.
+        compression: None, "lz4" or "zstd".
+        fingerprint: Stands in for the automatic identity of the dataset's code and state.
+        source_files: From an index to the path or paths that its sample is made from. The entry is rebuilt when
+            one of them changes in size or time. For a `Subset`, it gets the index in the parent dataset.
+        spot_check: Decode a few cached samples afresh before trusting an existing cache.
+        sharing: Under torch's own loader, "auto" moves a worker to the `file_system` strategy before descriptors
+            run out, "file_system" always does, and None never does.
+        allow_pickle: Store other objects with pickle. Reading such a cache can run code from it.
+        read_only: Open a finished cache, and write nothing.
+    """
+
+    _subsets: list[Subset[Any]]
+
+    def __init__(
+        self,
+        dataset: Any,
+        cache_dir: PathLike | None = None,
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        backend: str = "mmap",
+        max_size: int | float | str | None = None,
+        compression: str | None = None,
+        fingerprint: str | None = None,
+        source_files: Callable[[Any], Any] | None = None,
+        spot_check: bool = True,
+        sharing: str | None = "auto",
+        allow_pickle: bool = False,
+        read_only: bool = False,
+    ) -> None:
+        options = Options.checked(
+            cache_dir, backend, max_size, compression, fingerprint, spot_check, allow_pickle, read_only
+        )
+        _require_map_style(dataset)
+        require_callable("source_files", source_files)
+        self._wrap(dataset, options, transform=transform, _sharing=sharing, _files=source_files)
+
+    def _new_source(self, changes: dict[str, int] | None) -> tuple[Source, str, Any]:
+        vars(self)["_subsets"], inner = indexing.unwrap_subsets(self.dataset)
+        return indexing.DatasetSource(inner, self._files, changes), "dataset", inner
+
+    def _keyed(self, indices: Iterable[Any]) -> tuple[Sequence[Key], list[Any]]:
+        return indexing.keyed(indexing.through(self._subsets, indices), self._cache.site.manifest.length)
+
+    def _read(self, indices: Iterable[Any]) -> list[Any]:
+        guard_worker(self._sharing)
+        samples = self._cache.read(self._source, *self._keyed(indices))
+        transform = self.transform
+        return samples if transform is None else [transform(sample) for sample in samples]
+
+    def __getitem__(self, index: Any) -> T_co:
+        return self._read((index,))[0]  # type: ignore[no-any-return]
+
+    def __getitems__(self, indices: Iterable[Any]) -> list[T_co]:
+        if type(self).__getitem__ is not CachedDataset.__getitem__:  # a subclass adds something
+            return [self[index] for index in indices]
+        return self._read(indices)
+
+    def _missing(self, indices: Sequence[Any], contents: Any = None) -> Sequence[Any]:
+        dense, named, _ = contents or self._cache.contents()
+        length = self._cache.site.manifest.length
+        if not self._subsets and length is not None and isinstance(indices, range) and indices == range(length):
+            absent = np.ones(length, bool)
+            absent[dense[dense < length]] = False
+            return indices if absent.all() else np.flatnonzero(absent).tolist()
+        stored = {*dense.tolist(), *named}
+        return [index for index, key in zip(indices, self._keyed(indices)[0], strict=True) if key not in stored]
+
+    def _measure(self) -> tuple[int, int, bool]:
+        contents = dense, named, size = self._cache.contents()
+        length = length_of(self.dataset)
+        if length is None:
+            return len(dense) + len(named), size, False
+        by_name = not len(dense) and len(named) >= length and not self._subsets
+        return len(dense) + len(named), size, by_name or not self._missing(range(length), contents)
+
+    def warm(
+        self,
+        num_workers: int | None = None,
+        *,
+        indices: Iterable[Any] | None = None,
+        progress: bool = True,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+    ) -> CacheStats:
+        """Decode what is missing, in parallel. It can be interrupted and resumed, and every rank may call it at once.
+
+        `num_workers` defaults to the CPUs that this process may use, and `indices` to the whole dataset.
+        A sample that fails to decode, or cannot be cached, raises.
+        """
+        warming.warm(
+            self, warming.worker_setup(num_workers, worker_init_fn, multiprocessing_context), indices, progress
+        )
+        return self.stats()
+
+    def estimate(
+        self,
+        num_workers: int | None = None,
+        *,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+    ) -> Estimate:
+        """The size of a complete cache and the time to fill it, from a few samples that are not stored."""
+        return warming.estimate(self, warming.worker_setup(num_workers, worker_init_fn, multiprocessing_context))
+
+    def clear(self) -> None:
+        if self._cache.site.variants()[1:]:  # only a check can tell which of them is ours
+            run_one(self, WorkerSetup(1), warming.settle)
+        super().clear()
+
+
+def _require_map_style(dataset: Any) -> None:
+    name = type(dataset).__name__
+    if isinstance(dataset, type):
+        raise TypeError(f"CachedDataset takes a dataset, and was given the class {dataset.__name__}. Make an instance.")
+    if isinstance(dataset, (str, bytes)):
+        raise TypeError(
+            f"CachedDataset takes the dataset first and the folder second, and was given {dataset!r} first."
+        )
+    if isinstance(dataset, IterableDataset) or getattr(type(dataset), "__getitem__", None) in (
+        None,
+        Dataset.__getitem__,
+    ):
+        cure = "Use CachedIterableDataset for a stream." if hasattr(dataset, "__iter__") else "Give it a __getitem__."
+        raise TypeError(f"CachedDataset needs a map-style dataset, which {name} is not. {cure}")

@@ -1,0 +1,136 @@
+"""What the map-style and the iterable wrapper have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from types import TracebackType
+from typing import Any, TypeVar
+
+from worker_cache._cache.cache import Cache
+from worker_cache._cache.identity.parts import dataset_parts
+from worker_cache._cache.manifest import Manifest
+from worker_cache._cache.options import Options, require_callable, require_choice
+from worker_cache._cache.run import Run
+from worker_cache._cache.site import Site
+from worker_cache._cache.source import Source
+from worker_cache._cache.stats import CacheStats
+from worker_cache._transport.sharing import STRATEGIES
+
+W = TypeVar("W", bound="Wrapper")
+
+
+def length_of(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+class Wrapper:
+    """Attributes that the wrapper does not define are read from, and set on, the wrapped dataset."""
+
+    dataset: Any
+    transform: Callable[[Any], Any] | None
+    _cache: Cache
+    _source: Source
+    _options: Options
+    _sharing: str | None
+    _files: Callable[[Any], Any] | None
+    _final_stats: CacheStats | None
+
+    def _wrap(self, dataset: Any, options: Options, **own: Any) -> None:
+        require_callable("transform", own["transform"])
+        require_choice("sharing", own["_sharing"], STRATEGIES)
+        vars(self).update(own, dataset=dataset, _options=options, _final_stats=None)
+        self._attach(None, None)
+
+    def _new_source(self, changes: dict[str, int] | None) -> tuple[Source, str, Any]:
+        """The source, the kind of cache, and the dataset whose identity counts."""
+        raise NotImplementedError
+
+    def _measure(self) -> tuple[int, int, bool]:
+        """Entries, size and completeness."""
+        raise NotImplementedError
+
+    def _attach(self, site: Site | None, changes: dict[str, int] | None) -> None:
+        source, kind, dataset = self._new_source(changes)
+        if site is None:
+            options = self._options
+            parts = dataset_parts(dataset) if options.fingerprint is None else {"fingerprint": options.fingerprint}
+            length = length_of(dataset) if kind == "dataset" else None
+            site = Site(options, Manifest.of(kind, type(dataset).__name__, options.backend, length, parts), Run.start())
+            site.establish()
+        vars(self).update(_cache=Cache(site), _source=source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_cache": self._cache.site, "_source": self._source.watch.changes()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _final_stats=None)
+        # A pickle that outlived its run may meet other code, so it is wrapped afresh.
+        site = state["_cache"]
+        self._attach(site and site.twin(), site and state["_source"])
+
+    def __getattr__(self, name: str) -> Any:
+        # Special methods are never forwarded: torch would find the inner `__getitems__` and bypass the cache.
+        if "dataset" not in vars(self) or (name.startswith("__") and name.endswith("__")):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.dataset, name)
+
+    def _owns(self, name: str) -> bool:
+        return name in vars(self) or "dataset" not in vars(self) or name.startswith("__")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "dataset" and name in vars(self):
+            raise AttributeError("the dataset of a cache cannot be replaced. Wrap the new one instead.")
+        if name == "transform":
+            require_callable(name, value)
+        if self._owns(name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.dataset, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._owns(name):
+            object.__delattr__(self, name)
+        else:
+            delattr(self.dataset, name)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __bool__(self) -> bool:
+        return length_of(self.dataset) != 0
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({type(self.dataset).__name__}, path={str(self.path)!r})"
+
+    @property
+    def path(self) -> Path:
+        """The folder that holds this dataset's cache."""
+        return self._cache.site.path
+
+    def stats(self) -> CacheStats:
+        """Hits and misses of this object and its workers in this run, and what the cache holds."""
+        if self._final_stats is not None:
+            return self._final_stats
+        run = self._cache.site.run
+        run.deliver()
+        hits, misses = run.counts()
+        return CacheStats(hits, misses, *self._measure())
+
+    def clear(self) -> None:
+        """Delete this dataset's entries. Other processes may go on reading, and will decode again."""
+        self._cache.clear()
+
+    def close(self) -> None:
+        """Let go of the cache. A temporary one is deleted once nobody else holds it."""
+        self._final_stats = self.stats()
+        self._cache.close()
+
+    def __enter__(self: W) -> W:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()

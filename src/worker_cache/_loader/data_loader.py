@@ -1,0 +1,39 @@
+"""DataLoader."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch.utils.data
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from worker_cache._loader.gather_iterator import InlineGatherIterator, ThreadedGatherIterator
+from worker_cache._loader.route import Route, could_gather
+from worker_cache._system.support import require_linux
+from worker_cache._transport.collate import ArenaCollate
+from worker_cache._transport.workers import WorkerIterator
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co]):
+    """torch's loader, with its arguments and its batches, but with another way from the workers to the trainer.
+
+    Batches arrive as plain tensors with no descriptor or shared memory behind them, so the loop may keep any number.
+    Over a filled `CachedDataset` with no transform and the default collation, they are read with no worker at all.
+    """
+
+    def __setattr__(self, attr: str, val: Any) -> None:
+        if attr == "collate_fn" and val is not None:
+            require_linux()
+            val = ArenaCollate.around(val)
+        super().__setattr__(attr, val)
+
+    def _get_iterator(self) -> _BaseDataLoaderIter:
+        if could_gather(self):
+            route = vars(self).setdefault("_route", Route())
+            return (ThreadedGatherIterator if self.num_workers else InlineGatherIterator)(self, route)
+        if not self.num_workers:
+            return super()._get_iterator()
+        self.check_worker_number_rationality()
+        return WorkerIterator(self)
