@@ -1,0 +1,1 @@
+"""The `worker-cache` command. Only `warm` imports torch."""
