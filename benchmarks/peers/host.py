@@ -94,6 +94,9 @@ class _Guest:
         # Otherwise a full collection over the imported modules lands in some epochs and not in others.
         gc.freeze()
 
+    def recheck(self, setting: Setting, expected: list[int]) -> None:
+        check_epoch(self.loaders[setting], expected, self.data.workload)
+
     def time(self, setting: Setting) -> float:
         return measure.epoch_seconds(self.loaders[setting])
 

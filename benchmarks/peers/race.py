@@ -59,6 +59,9 @@ def race(workload: Workload, entries: Sequence[Entry], workers: Sequence[int], r
         say("sampling memory")
         for lane in lanes:
             lane.drop_outpaced(margin=1)
+            # Our loader may change path once it trusts the cache, so the first epoch does not vouch for the timed ones.
+            if lane.entry.role == "ours":
+                lane.recheck(expected["plain"])
         for lane in lanes:
             lane.sample_memory()
     say("done")
@@ -124,6 +127,11 @@ class _Lane:
                 del self.live[setting]
                 with self._failing(setting):
                     self.host.call("drop", setting)
+
+    def recheck(self, expected: list[int]) -> None:
+        for setting in [setting for setting in self.live if setting.scenario == "plain"]:
+            with self._failing(setting):
+                self.host.call("recheck", setting, expected[: self.count])
 
     def sample_memory(self) -> None:
         for setting, row in list(self.live.items()):
