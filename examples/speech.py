@@ -79,7 +79,8 @@ def check(passed: bool, claim: str) -> None:
 
 
 def main() -> None:
-    # A cut is not a key by itself, so `key` names it. It must cover whatever changes the features.
+    # The whole cut would do as a key, but the sampler writes its rank into it, so ranks would not share entries.
+    # What `key` returns must cover whatever changes the features.
     features = cached(key=lambda cut: (cut.id, cut.start, cut.duration))(filter_banks)
     with tempfile.TemporaryDirectory() as folder:
         cuts = write_cuts(Path(folder))
