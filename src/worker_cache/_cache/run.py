@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import json
+import mmap
 import os
 import secrets
+import sys
 import warnings
 import weakref
 
@@ -40,7 +42,9 @@ class Run(ForkAware):
         self.address = address
         self.locks = Locks(file)
         self._owner = os.getpid() if owner else 0
-        self._words = memoryview(file.map_for_writing(_SIZE)).cast("q")
+        # If the file could not be sized, only forked workers share this. Spawned ones start runs of their own.
+        memory = mmap.mmap(-1, _SIZE) if owner and file.size() < _SIZE else file.map_for_writing(_SIZE)
+        self._words = memoryview(memory).cast("q")
         self._counter = 0
         self._delivered = 0
         _runs[address.name] = self
@@ -48,13 +52,14 @@ class Run(ForkAware):
     @classmethod
     def start(cls, label: str = "run") -> Run:
         file, address = memfiles.create(f"{label}-{secrets.token_hex(8)}")
-        file.allocate(_SIZE)
+        with contextlib.suppress(OSError):
+            file.allocate(_SIZE)
         return cls(file, address, owner=True)
 
     @classmethod
     def join(cls, address: memfiles.Address | None) -> Run | None:
         """The run at `address`, or None if it is over."""
-        with registry_lock, contextlib.suppress(OSError):
+        with registry_lock, contextlib.suppress(OSError, ValueError):
             if address is not None:
                 return _runs.get(address.name) or cls(address.open(), address, owner=False)
         return None
@@ -123,7 +128,7 @@ class Run(ForkAware):
                 self.locks.file.write(_SIZE + self._words[_POSTED], line)
                 self._words[_POSTED] += len(line)
                 return
-        warnings.warn(message, category, stacklevel=2)
+        _warn(message, category)
 
     def deliver(self) -> None:
         """Give the warnings that workers have passed on."""
@@ -134,7 +139,15 @@ class Run(ForkAware):
             self._store("delivered", self._delivered)
         for line in self.locks.file.read(_SIZE + start, self._delivered - start).splitlines():
             category, message = json.loads(line)
-            warnings.warn(message, getattr(_errors, category), stacklevel=2)
+            _warn(message, getattr(_errors, category))
+
+
+def _warn(message: str, category: type[Warning]) -> None:
+    """Warn at the nearest line of the user's own code."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("worker_cache", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def relay_warnings() -> None:

@@ -21,8 +21,7 @@ class CacheStats:
     def __str__(self) -> str:
         reads = self.hits + self.misses
         rate = f" ({self.hits * 100 // reads}% hits)" if reads else ""
-        state = "complete" if self.complete else "not complete"
-        disk = f"{self.entries:,} entries, {format_size(self.size)}, {state}"
+        disk = f"{self.entries:,} entries, {format_size(self.size)}{', complete' if self.complete else ''}"
         return f"{disk}; {self.hits:,} hits, {self.misses:,} misses{rate}"
 
 

@@ -107,11 +107,13 @@ class Pass:
         if self._agrees(take):
             self._run.set(self._trust(take, state), 1)
             return take
-        self._warn_stale("stale", "now yields other samples than were recorded, so it is decoded again")
+        cause = f" after a change to {state.names}" if state.names else ""
+        self._warn_stale("stale", f"yields other samples than were recorded{cause}, so it is recorded again")
         return _RECORD
 
     def _warn_stale(self, topic: str, what: str) -> None:
-        self._run.warn(topic, StaleCacheWarning, f"{self._source.name} {what}. The cache is at {self._site.path}.")
+        cure = "If it is meant to differ between epochs, put @cached on its slow step instead."
+        self._run.warn(topic, StaleCacheWarning, f"{self._source.name} {what} (at {self._site.path}). {cure}")
 
     @staticmethod
     def _trust(take: int, state: State) -> object:

@@ -21,7 +21,7 @@ from worker_cache._errors import UncacheableError
 from worker_cache._system.files import Buffer
 
 _LEAVE_OUT = "Leave it out of the sample, or add it in transform=."
-_TRY_PICKLE = "Leave it out of the sample, add it in transform=, or pass allow_pickle=True."
+_TRY_PICKLE = "Pass allow_pickle=True, or leave it out of the sample and add it in transform=."
 _MOVE_LATER = "Return it on the CPU, and move the batch to the device in the training loop."
 _SHORTEST_NUMBER_LIST = 32
 
@@ -37,7 +37,7 @@ def encode(sample: Any, *, allow_pickle: bool = False) -> tuple[bytes, list[Buff
     try:
         return _Encoder().finish(sample)
     except _Refused as refusal:
-        problem = f"cannot cache {refusal.path or 'the sample'} ({refusal.what})"
+        problem = f"cannot cache {f'the field {refusal.path}' if refusal.path else 'it'} ({refusal.what})"
         if not allow_pickle or refusal.cure is not _TRY_PICKLE:
             raise UncacheableError(f"{problem}. {refusal.cure}") from None
     # The whole sample, not the one field: fields may refer to each other.
@@ -66,7 +66,8 @@ def _require_storable(tensor: torch.Tensor) -> None:
 
 def _a(value: object) -> str:
     cls = type(value)
-    return f"a {cls.__module__}.{cls.__qualname__}".replace("a builtins.", "a ")
+    name = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
+    return f"{'an' if name[0] in 'aeiou' else 'a'} {name}"
 
 
 class _Encoder:

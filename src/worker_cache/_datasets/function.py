@@ -185,6 +185,18 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(lambda *args, **kwargs: None)
 
 
+def _require_same_arguments(name: str, helper: Callable[..., Any] | None, function: Callable[..., Any]) -> None:
+    parameters = _signature(function).parameters.values()
+    required = [
+        each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD and each.default is each.empty
+    ]
+    try:
+        if helper is not None:
+            _signature(helper).bind_partial(*required)
+    except TypeError:
+        raise TypeError(f"{name}= must take the same arguments as the function: {', '.join(required)}.") from None
+
+
 @overload
 def cached(cache_dir: Callable[..., R], /) -> CachedFunction[R]: ...
 
@@ -241,6 +253,8 @@ def cached(
                 f"cached needs a function that returns its result, and {function!r} is not one. "
                 "For a stream, use CachedIterableDataset."
             )
+        for name, helper in (("key", key), ("source_files", source_files)):
+            _require_same_arguments(name, helper, function)
         return CachedFunction(function, options, key, source_files)
 
     return decorate if bare is None else decorate(bare)

@@ -21,13 +21,15 @@ from worker_cache._datasets.wrapper import Wrapper
 from worker_cache._errors import CacheWarning
 from worker_cache._transport.sharing import guard_worker
 
+_OTHER_CURES = " To shuffle, pass shuffle=True. If the steps cannot be parted, put @cached on the slow one instead."
+
 T_co = TypeVar("T_co", covariant=True)
 
 
 class _StreamSource(Source):
     def __init__(self, dataset: Any, changes: dict[str, int] | None) -> None:
         self.name = f"{type(dataset).__name__}.__iter__"
-        self.cure = randomness.TO_TRANSFORM.format(wrapper="CachedIterableDataset") + " To shuffle, pass shuffle=True."
+        self.cure = randomness.TO_TRANSFORM.format(wrapper="CachedIterableDataset") + _OTHER_CURES
         self.watch = Watch(dataset, changes)
         self.files = None
 

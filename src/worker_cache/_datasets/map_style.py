@@ -118,7 +118,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         """Decode what is missing, in parallel. It can be interrupted and resumed, and every rank may call it at once.
 
         `num_workers` defaults to the CPUs that this process may use, and `indices` to the whole dataset.
-        A sample that fails to decode, or cannot be cached, raises.
+        A sample that fails to decode, or cannot be cached, raises. Warming counts as neither hits nor misses.
         """
         warming.warm(
             self, warming.worker_setup(num_workers, worker_init_fn, multiprocessing_context), indices, progress

@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -71,11 +72,17 @@ def warm(dataset: CachedDataset[Any], setup: WorkerSetup, indices: Iterable[Any]
     todo = wanted if dataset._source.files is not None else dataset._missing(wanted)
     # One bar for each machine: every rank walks all of the missing samples, whoever decodes them.
     quiet = not progress or os.environ.get("LOCAL_RANK", "0") != "0"
+    pace = 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10  # a log file keeps every refresh
     description = f"caching {type(dataset.dataset).__name__}"
     setup = WorkerSetup(min(setup.count, len(todo)), setup.worker_init_fn, setup.multiprocessing_context)
     with (
         _Bar(
-            total=len(wanted), initial=len(wanted) - len(todo), desc=description, unit=" samples", disable=quiet
+            total=len(wanted),
+            initial=len(wanted) - len(todo),
+            desc=description,
+            unit=" samples",
+            disable=quiet,
+            mininterval=pace,
         ) as bar,
         Workers(dataset, setup) as workers,
     ):

@@ -102,6 +102,13 @@ class Prefetcher(Generic[T]):
         self._settle(starting=False)  # so that `set_epoch` never runs beside the last pass's thread
         return getattr(self._iterable, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            self._settle(starting=False)
+            setattr(self._iterable, name, value)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Prefetcher, (self._iterable, self._size)
 

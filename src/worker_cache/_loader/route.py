@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader, default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from worker_cache._cache.folder import Folder
 from worker_cache._cache.gather import Gather
@@ -63,7 +64,7 @@ class Route:
             folder = cached._cache.site.folder()
             if folder is None or not self._is_trusted(loader, cached, folder):
                 return None
-        key = (folder.generation, loader.num_workers > 0)
+        key = (loader.num_workers > 0, dict(default_collate_fn_map))
         if self._gather is None or self._gather[0] != key:
             self._gather = (key, Gather(cached._cache, cached._source, as_worker=loader.num_workers > 0))
         return Reader(loader.dataset, cached, self._gather[1], folder)

@@ -199,6 +199,8 @@ class LmdbStore(ForkAware):
             revision = _FIRST_REVISION
             if cursor.set_range(prefix) and cursor.key()[:16] == prefix:
                 revision = (max(int.from_bytes(cursor.key()[16:], "big"), 1) - 1).to_bytes(4, "big")
+            elif not len(record):
+                return
             cursor.put(prefix + revision, record)
 
         # LMDB's own mutex waits for ever on a stopped writer. Ours does not.

@@ -1,0 +1,210 @@
+import dataclasses
+import enum
+import os
+import pickle
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import Made, assert_same, cache_warnings, python
+
+from worker_cache import DataLoader, FrozenRandomnessWarning, StaleCacheWarning, cached
+
+
+def test_shared_by_workers_epochs_and_runs(backend, cache_dir, tally):
+    def load(name):
+        tally.add(name)
+        return {"name": name, "data": torch.full((3,), len(name))}
+
+    for misses in (30, 0):
+        function = cached(cache_dir, backend=backend)(load)
+        loader = DataLoader(
+            Made(lambda i, function=function: function("x" * (i % 30)), 60), batch_size=None, num_workers=2
+        )
+        for _ in range(2):
+            assert [int(sample["data"][0]) for sample in loader] == [*range(30)] * 2
+        stats = function.stats()
+        assert (stats.hits, stats.misses, stats.entries) == (120 - misses, misses, 30)
+        assert misses < len(tally.take()) <= misses + 6
+    function.clear()
+    assert function.stats().entries == 0
+
+
+SPAWNED = """
+    import sys
+    from support import *
+    from worker_cache import cached
+
+    tally = Tally("tally")
+
+    @cached(spot_check=False)
+    def square(number):
+        tally.add(number)
+        return number**2
+
+    def cube(number):
+        tally.add(number)
+        return number**3
+
+    class Data(Images):
+        def __init__(self):
+            super().__init__(8)
+            self.cube = cached(spot_check=False)(cube)
+
+        @cached(backend="lmdb", spot_check=False)
+        def scaled(self, number):
+            tally.add(number)
+            return number * self.side
+
+        def __getitem__(self, index):
+            return square(index), self.scaled(index), self.cube(index)
+
+    if __name__ == "__main__":
+        data = Data()
+        for workers in (2, 1):
+            loader = TorchLoader(data, batch_size=None, num_workers=workers, multiprocessing_context=sys.argv[1])
+            assert list(loader) == [[i**2, 8 * i, i**3] for i in range(8)]
+        print(len(tally.take()), *(each.stats().hits for each in (square, data.scaled, data.cube)))
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_spawned_workers_reach_the_same_temporary_cache(tmp_path, method):
+    assert python(tmp_path, SPAWNED, method).stdout.split() == ["24", "8", "8", "8"]
+    assert not list(Path(os.environ["WORKER_CACHE_DIR"]).glob("*/*"))
+
+
+def test_equal_keys_match():
+    @cached
+    def add(a, b=2, *rest, **named):
+        return int(a) + b
+
+    assert {add(1), add(np.int64(1)), add(a=1), add(1, 2), add(b=np.uint8(2), a=1)} == {3}
+    add(1, x=1, y=2), add(1, y=2, x=1)
+    assert add.stats().entries == 2 and add.__name__ == "add"
+
+
+@dataclasses.dataclass
+class Window:
+    row: int
+
+
+class Mode(enum.IntEnum):
+    ONE = 1
+
+
+def test_different_keys_never_collide():
+    values = [
+        1,
+        1.0,
+        True,
+        "1",
+        b"1",
+        (1,),
+        [1],
+        {1},
+        {1: 1},
+        {1: True},
+        None,
+        Path("1"),
+        Mode.ONE,
+        Window(1),
+        2**64 + 1,
+    ]
+    values += [
+        np.array([1]),
+        np.array([[1]]),
+        np.array([1], np.uint64),
+        torch.tensor([1]),
+        ("a", "b"),
+        ("ab",),
+        0.0,
+        -0.0,
+    ]
+    values += [
+        ["path", "1"],
+        np.arange(4).reshape(2, 2),
+        np.arange(4).reshape(2, 2).T,
+        slice(1),
+        range(1),
+        np.timedelta64(1),
+    ]
+    show = cached()(lambda *args: repr(args))
+    for _ in range(2):
+        assert [show(value) for value in values] == [repr((value,)) for value in values]
+    assert (show.stats().entries, show.stats().hits) == (len(values), len(values))
+
+
+def test_an_argument_that_cannot_be_a_key_is_refused_by_name():
+    def read(path, lock):
+        return path
+
+    with pytest.raises(TypeError, match=r"argument 'lock' is or holds a _thread.lock.*key="):
+        cached()(read)("a", [threading.Lock()])
+    keyed = cached(key=lambda path, lock: path)(read)
+    assert keyed("a", threading.Lock()) == keyed("a", lock=threading.Lock()) == "a" and keyed.stats().hits == 1
+
+
+class Reader:
+    def __init__(self, scale):
+        self.scale, self.epoch, self.calls, self.lock = scale, 0, 0, threading.Lock()
+
+    def factor(self):
+        return self.scale
+
+    def read(self, number):
+        self.calls += 1
+        return number * self.factor()
+
+
+@pytest.mark.parametrize("options", [{}, {"key": lambda self, number: number}, {"fingerprint": "v1"}])
+def test_a_method_is_keyed_by_the_state_that_it_uses(options):
+    class Cached(Reader):
+        read = cached(**options)(Reader.read)
+
+    two, twin, three = Cached(2), Cached(2), Cached(3)
+    assert [two.read(5), twin.read(5), three.read(5), two.read(5)] == [10, 10, 15, 10]
+    two.epoch = 1
+    assert two.read(number=5) == 10 and two.read.stats().misses == 2
+    two.scale = 4
+    assert two.read(5) == 20
+
+
+def test_recursion_and_private_results(cache_dir):
+    for _ in range(2):
+
+        @cached(cache_dir)
+        def fibonacci(n):
+            return np.array(n) if n < 2 else np.array(fibonacci(n - 1) + fibonacci(n - 2))
+
+        fibonacci(40)[...] = 0
+        assert_same(fibonacci(40), np.array(102334155))
+
+
+def test_changed_files_and_randomness_are_noticed(tmp_path, cache_dir):
+    def text(path):
+        return path.read_text()
+
+    path = tmp_path / "file"
+    tracked = cached(source_files=lambda path: path)(text)
+    for content in ("old", "newer"):
+        path.write_text(content)
+        with cache_warnings() as found:
+            assert tracked(path) == cached(cache_dir)(text)(path) == content
+    assert [type(each) for each in found] == [StaleCacheWarning] * 2
+    with pytest.warns(FrozenRandomnessWarning):
+        cached()(lambda: torch.rand(1))()
+
+
+def test_misuse():
+    with pytest.raises(TypeError, match="CachedIterableDataset"):
+        cached()(lambda: (yield))
+    with pytest.raises(TypeError, match="below @staticmethod"):
+        cached()(staticmethod(len))
+    with pytest.raises(TypeError, match="missing a required argument"):
+        cached()(lambda a: a)()
+    with pytest.raises(TypeError, match="same arguments as the function: self, number"):
+        cached(key=lambda number: number)(Reader.read)
+    assert pickle.loads(pickle.dumps(cached()(abs)))(-2) == 2

@@ -1,0 +1,307 @@
+"""What no identity can see: source data, changes after wrapping, and randomness."""
+
+import os
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    LOADERS,
+    Child,
+    Images,
+    Made,
+    TorchLoader,
+    cache_warnings,
+    epoch,
+    filled,
+    identity,
+    image,
+    random_state,
+    read_all,
+    seed_all,
+)
+
+from worker_cache import CachedDataset, DataLoader, FrozenRandomnessWarning, StaleCacheWarning
+from worker_cache._cache import spot_check
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_changed_source_data_is_caught_before_any_sample_is_served(backend, cache_dir, monkeypatch, workers):
+    old = filled(Images(), cache_dir, backend=backend)
+    monkeypatch.setenv("SALT", "1")
+    new = CachedDataset(Images(), cache_dir, backend=backend)
+    with cache_warnings() as found:
+        for _ in range(2):
+            epoch(DataLoader(new, batch_size=2, num_workers=workers), salt=1)
+    assert [type(each) for each in found] == [StaleCacheWarning] and "decodes differently" in str(found[0])
+    assert new.path != old.path and new.stats().hits == 24 and old.stats().complete
+
+
+class Split(Images):
+    """Its samples depend on a handle alone."""
+
+    def __init__(self, path, tally=None):
+        super().__init__(24, tally)
+        self.file = open(path)  # noqa: SIM115
+
+    def __getitem__(self, index):
+        super().__getitem__(index)
+        return image(index, 8, int(os.pread(self.file.fileno(), 1, 0))), index
+
+
+@pytest.fixture
+def split(tmp_path, cache_dir, backend, tally):
+    for salt in "01":
+        (tmp_path / salt).write_text(salt)
+    return lambda salt: CachedDataset(Split(tmp_path / str(salt), tally), cache_dir, backend=backend)
+
+
+def test_two_splits_neither_mix_nor_evict(split, tally, cache_dir):
+    first, second = split(0), split(1)
+    with cache_warnings():
+        first[0], second[23]  # no index in common yet
+        read_all(first, salt=0)
+        read_all(second, salt=1)
+    tally.take()
+    for salt in (0, 1, 1, 0):
+        again = split(salt)
+        read_all(again, salt=salt)
+        assert again.stats().misses == 0 and len(tally.take()) <= 16
+    split(1).clear()
+    assert first.stats().complete and second.stats().entries == 0 and len(list(cache_dir.iterdir())) == 2
+
+
+def test_two_splits_that_start_at_the_same_moment(split):
+    def run(salt):
+        dataset = split(salt)
+        time.sleep(start - time.time())
+        with cache_warnings():
+            for _ in range(2):
+                assert sorted(epoch(DataLoader(dataset, shuffle=True), salt=salt)) == list(range(24))
+        return dataset.path
+
+    start = time.time() + 1.5
+    paths = [child.result() for child in [Child(run, salt) for salt in (0, 1, 0, 1)]]
+    assert not {*paths[::2]} & {*paths[1::2]}
+
+
+def test_string_indices_are_checked_before_anything_is_added(cache_dir, monkeypatch):
+    def wrap():
+        return CachedDataset(Made(lambda name: name + os.environ.get("SALT", "")), cache_dir)
+
+    first = wrap()
+    assert first["a"] == "a"
+    with monkeypatch.context() as patch, pytest.warns(StaleCacheWarning, match="sample 'a'"):
+        patch.setenv("SALT", "!")
+        assert wrap()["b"] == "b!"
+    assert first["b"] == "b"
+
+
+def test_rounding_is_not_a_change(cache_dir, monkeypatch):
+    dataset = Made(lambda i: torch.linspace(1, 2, 9) * (1 + float(os.environ.get("SALT", 0))))
+    filled(dataset, cache_dir)
+    monkeypatch.setenv("SALT", "1e-6")
+    again = CachedDataset(dataset, cache_dir)
+    again[0]
+    assert again.stats().hits == 1
+
+
+def test_slow_decodes_get_fewer_checks(cache_dir, tally, monkeypatch):
+    monkeypatch.setattr(spot_check, "_SECONDS", 0.04)
+    filled(Images(12, tally, delay=0.05), cache_dir, spot_check=False)
+    tally.take()
+    read_all(CachedDataset(Images(12, tally, delay=0.05), cache_dir))
+    assert len(tally.take()) == 1
+
+
+class Files(torch.utils.data.Dataset):
+    def __init__(self, folder, tally):
+        self.paths, self.tally = sorted(folder.iterdir()), tally
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        self.tally.add(index)
+        return int(self.paths[index].read_text())
+
+
+@pytest.fixture
+def files(tmp_path, tally):
+    (tmp_path / "files").mkdir()
+    for index in range(12):
+        (tmp_path / "files" / f"{index:02}").write_text(str(index))
+    return Files(tmp_path / "files", tally)
+
+
+@pytest.mark.parametrize("how", ["gather", "torch", "warm"])
+def test_source_files_rebuild_exactly_what_changed(backend, files, tally, how):
+    dataset = filled(files, backend=backend, source_files=lambda i: [files.paths[i]], spot_check=False)
+    loader = (TorchLoader if how == "torch" else DataLoader)(
+        dataset, batch_size=3, num_workers=0 if how == "torch" else 2
+    )
+    list(loader)
+    tally.take()
+    files.paths[7].write_text("700")
+    os.utime(files.paths[2], ns=(0, 1))
+    with cache_warnings() as found:
+        if how == "warm":
+            dataset.warm(2, progress=False)
+            assert len(tally.rows()) == 2
+        for _ in range(2):
+            assert torch.cat(list(loader)).tolist() == [*range(7), 700, *range(8, 12)]
+    assert sorted(tally.take()) == [2, 7] and len(found) == 1 and "source file" in str(found[0])
+
+
+def test_without_its_sources_a_cache_needs_spot_check_off(files, cache_dir):
+    filled(files, cache_dir)
+    for path in files.paths:
+        path.unlink()
+    with pytest.raises(FileNotFoundError):
+        CachedDataset(files, cache_dir)[0]
+    assert CachedDataset(files, cache_dir, spot_check=False)[3] == 3
+
+
+class Resize:
+    side = 8
+
+
+class Progressive(Images):
+    def __init__(self, tally=None):
+        super().__init__(24, tally)
+        self.resize, self.config, self.order = Resize(), {"salt": 0}, list(range(24)) * 2
+        self.array, self.calls, self.epoch, self.phase = np.arange(24), 0, 0, 0
+
+    def __getitem__(self, index):
+        super().__getitem__(index)
+        self.calls += 1
+        salt = self.config["salt"] + (self.phase >= 20)
+        return image(self.order[self.array[index]], self.resize.side, salt), index
+
+
+CHANGES = {
+    "resize.side": lambda dataset: setattr(dataset.resize, "side", 4),
+    "config": lambda dataset: dataset.config.update(salt=1),
+    "order": lambda dataset: dataset.order.reverse(),
+    "array": lambda dataset: np.random.default_rng(0).shuffle(dataset.array),
+    "phase": lambda dataset: setattr(dataset, "phase", 20),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_after_wrapping_means_uncached_reads(name, workers):
+    dataset, plain = CachedDataset(Progressive()), Progressive()
+    dataset.warm(0, indices=range(12), progress=False)
+    for each in (dataset, plain):
+        CHANGES[name](each)
+    with cache_warnings() as found:
+        for _ in range(2):
+            images = torch.cat([batch[0] for batch in DataLoader(dataset, batch_size=4, num_workers=workers)])
+            assert torch.equal(images, torch.stack([plain[index][0] for index in range(24)]))
+    assert len(found) == 1 and f"changed after it was wrapped ({name})" in str(found[0])
+    assert dataset.stats().entries == 12
+
+
+def test_a_change_reaches_spawned_workers_and_can_be_undone():
+    dataset = filled(Progressive())
+    dataset.resize.side = 4
+    with cache_warnings():
+        epoch(DataLoader(dataset, batch_size=4, num_workers=1, multiprocessing_context="forkserver"), side=4)
+    dataset.resize.side = 8
+    read_all(dataset)
+    assert dataset.stats().hits == 24
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_an_epoch_counter_that_decoding_ignores_costs_one_check(loader, tally):
+    dataset = CachedDataset(Progressive(tally))
+    for number in range(25):
+        dataset.epoch = number
+        epoch(loader(dataset, batch_size=8, num_workers=number % 3))
+    assert len(tally.take()) <= 24 + 8 and dataset.stats().misses == 24
+
+
+def test_when_the_checks_are_used_up_reads_are_uncached_and_right(tally):
+    dataset = CachedDataset(Progressive(tally))
+    with cache_warnings() as found:
+        for number in range(22):
+            dataset.phase = number
+            read_all(dataset, salt=int(number >= 20))
+    assert len(tally.take()) - dataset.stats().misses <= 16 and dataset.stats().hits >= 5 * 24
+    assert len(found) == 1 and "keeps changing (phase)" in str(found[0])
+
+
+def test_a_counter_that_decoding_keeps_is_not_a_change(tally):
+    inner = Progressive(tally)
+    dataset = CachedDataset(inner)
+    for index in [*range(24)] * 3:
+        assert torch.equal(dataset[index][0], inner[index][0])
+    assert dataset.stats().misses == 24 and len(tally.take()) <= 24 * 4 + 2
+
+
+class Flips(Images):
+    def __init__(self, draw):
+        super().__init__(200)
+        self.draw, self.rng = draw, np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        picture, label = super().__getitem__(index)
+        return picture.flip(2) if self.draw(self, index) < 0.05 else picture, label
+
+
+DRAWS = {
+    "python": lambda self, index: random.random(),
+    "numpy": lambda self, index: np.random.rand(),
+    "torch": lambda self, index: torch.rand(()),
+    "own generator": lambda self, index: self.rng.random(),
+    "one class only": lambda self, index: random.random() if index >= 100 else 1,
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_rare_flip_is_warned_of_once_in_every_run(name, cache_dir):
+    dataset = CachedDataset(Flips(DRAWS[name]), cache_dir)
+    for run in (dataset, CachedDataset(Flips(DRAWS[name]), cache_dir)):
+        with cache_warnings() as found:
+            for _ in range(2):
+                list(DataLoader(run, batch_size=20, num_workers=2))
+        assert [type(each) for each in found] == [FrozenRandomnessWarning] and "transform=augment" in str(found[0])
+    assert run.stats().misses == 0 and run.path == dataset.path
+
+
+def test_a_warning_points_at_the_users_line():
+    with pytest.warns(FrozenRandomnessWarning) as caught:
+        list(DataLoader(CachedDataset(Made(lambda i: random.random())), num_workers=1))
+    assert caught.pop(FrozenRandomnessWarning).filename == __file__
+
+
+def test_fresh_entropy_is_noticed_by_decoding_twice():
+    with pytest.warns(FrozenRandomnessWarning, match="two different results"):
+        CachedDataset(Made(lambda i: np.random.default_rng().random(4)))[0]
+
+
+def seeded_by_index(index):
+    torch.manual_seed(index)
+    return torch.rand(3), random.Random(index).random()
+
+
+def test_deterministic_code_gets_no_warning(cache_dir):
+    with cache_warnings() as found:
+        for _ in range(2):
+            list(DataLoader(CachedDataset(Made(seeded_by_index), cache_dir, transform=lambda x: torch.rand(1))))
+    assert found == []
+
+
+@pytest.mark.filterwarnings("ignore::worker_cache.FrozenRandomnessWarning")
+def test_checks_leave_the_generators_as_they_found_them(cache_dir):
+    plain = Made(lambda i: (random.random(), np.random.rand(), torch.rand(1)))
+    states = []
+    for dataset in (plain, CachedDataset(plain, cache_dir)):
+        seed_all(0)
+        list(map(dataset.__getitem__, range(8)))
+        states.append(random_state())
+    CachedDataset(plain, cache_dir, transform=identity)[0]
+    assert states[0] == states[1] == random_state()

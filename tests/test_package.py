@@ -1,0 +1,53 @@
+import sys
+
+import pytest
+from support import Images, python
+
+import worker_cache
+
+
+def test_the_public_names():
+    names = "CachedDataset CachedIterableDataset cached DataLoader fd_budget prefetch NodeLocalSampler CacheStats Estimate FdBudget"
+    names += " CacheError CacheWarning StaleCacheWarning FrozenRandomnessWarning CacheFullWarning"
+    assert (
+        sorted(worker_cache.__all__) == [name for name in dir(worker_cache) if name[0] != "_"] == sorted(names.split())
+    )
+    assert all(getattr(worker_cache, name).__doc__ for name in worker_cache.__all__)
+
+
+def test_importing_changes_nothing_global(tmp_path):
+    script = """
+        import logging, multiprocessing, os, resource, signal, threading
+        import torch
+
+        def state():
+            return (
+                multiprocessing.get_start_method(allow_none=True),
+                torch.multiprocessing.get_sharing_strategy(),
+                resource.getrlimit(resource.RLIMIT_NOFILE),
+                [signal.getsignal(number) for number in signal.valid_signals()],
+                list(logging.root.handlers), logging.root.level, dict(os.environ), threading.active_count(),
+                dict(torch.utils.data._utils.collate.default_collate_fn_map),
+            )
+
+        before = state()
+        from worker_cache import *
+        CachedDataset([1, 2]).warm(0)
+        print(state() == before)
+    """
+    assert python(tmp_path, script).stdout.strip() == "True"
+
+
+def test_other_systems_get_a_clear_error_and_no_import_error(tmp_path, monkeypatch):
+    script = """
+        import sys, torch, tqdm.auto, lmdb
+        sys.platform, sys.modules["fcntl"], sys.modules["resource"] = "win32", None, None
+        from worker_cache import *
+        from worker_cache._cli.main import main
+        sys.exit(main(["doctor"]))
+    """
+    assert "Linux only" in python(tmp_path, script, check=False).stderr
+    monkeypatch.setattr(sys, "platform", "darwin")
+    for make in (worker_cache.CachedDataset, worker_cache.DataLoader):
+        with pytest.raises(worker_cache.CacheError, match="Linux only"):
+            make(Images())
