@@ -100,16 +100,17 @@ class Cache:
         except FAULTS as error:
             self.site.report(error)
             return records
+        parse, seed, untracked = record.parse, folder.seed, source.files is None
         for place, raw in enumerate(raws):
             if raw is None:
                 continue
             try:
-                found = record.parse(raw, keys[place], folder.seed)
+                found = parse(raw, keys[place], seed)
             except DamageError as error:
                 if report:
                     self.site.report_damage(f"{error} ({source.describe(arguments[place])})")
                 continue
-            if source.files is None or found.stamp == source.stamp(arguments[place]):
+            if untracked or found.stamp == source.stamp(arguments[place]):
                 records[place] = found
             elif report:
                 what = "has changed" if found.stamp else "was not tracked when it was stored"
@@ -121,7 +122,7 @@ class Cache:
 
     def _sample(self, found: Record) -> Any:
         try:
-            return decode(found.layout, found.body(), allow_pickle=self._allow_pickle)
+            return decode(found.layout, found.body() if found.method else found.stored, allow_pickle=self._allow_pickle)
         except (UnreadableError, DamageError):
             return _ABSENT
 

@@ -20,8 +20,8 @@ VARIES = "gave two different results for one sample"
 
 _REPEATS = 2
 _TOO_SLOW_TO_REPEAT = 0.5
-#: Looking at the generators takes some microseconds. After the first decodes, do it once in this much decoding.
-_SECONDS_BETWEEN_LOOKS = 2e-3
+#: Looking at the generators takes 0.1 ms. After the first decodes, do it once in this much decoding.
+_SECONDS_BETWEEN_LOOKS = 0.01
 
 
 class Fresh(NamedTuple):

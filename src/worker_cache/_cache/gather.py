@@ -18,7 +18,7 @@ from worker_cache._cache.source import Source
 from worker_cache._codec import columns
 from worker_cache._codec.compare import difference
 from worker_cache._codec.decode import decode
-from worker_cache._errors import CacheError
+from worker_cache._errors import CacheError, DamageError
 from worker_cache._store.mmap_store import MmapStore
 from worker_cache._store.protocol import Key
 from worker_cache._system import limits
@@ -36,7 +36,9 @@ class _Checked:
         self.extents = np.zeros((length, 2), np.int64)
         self.first: Record | None = None
         self.usable = True
+        #: Whether reads are reaching the disk.
         self.cold = True
+        self.batches = 0
 
 
 _checked: weakref.WeakKeyDictionary[Folder, _Checked] = weakref.WeakKeyDictionary()
@@ -57,12 +59,15 @@ class Gather:
         """The batch, or None unless every sample is stored, whole, up to date and of one layout."""
         store = folder.store
         if isinstance(store, MmapStore) and (table := self._table(folder)).usable:
+            table.batches += 1
+            before = limits.blocks_read() if table.cold or table.batches % 4 == 0 else None
             try:
-                before = limits.blocks_read()
                 batch = self._from_map(store, table, indices, folder.seed)
-                table.cold = limits.blocks_read() > before
-            except (CacheError, OSError):
+            except (CacheError, OSError, IndexError, ValueError):  # the last two: outside a file that was cut
+                table.extents[indices, 1] = 0
                 batch = None
+            if before is not None:
+                table.cold = limits.blocks_read() > before
             if batch is not None:
                 return batch
         keys = indices.tolist()
@@ -88,25 +93,22 @@ class Gather:
             extents = table.extents.take(indices, axis=0)
             starts, footers = extents[:, 0], extents[:, 1]
         data = store.mapped()
+        collate = None if table.first is None else self._collator(table.first)
+        batch = collate(columns.MappedBodies(data, starts)) if collate else None
         # A file that was cut may have grown again since. If a footer is still in its place, so is all before it.
         tails = columns.MappedBodies(data, footers)
-        try:
-            intact = tails.column(0, 8).tobytes() == indices.tobytes()
-            if intact and self._source.files is not None:
-                stamps = tails.column(record.STAMP_OFFSET, 8).view(np.uint64).ravel().tolist()
-                intact = stamps == list(map(self._source.stamp, indices.tolist()))
-        except (IndexError, ValueError):
-            intact = False
-        if not intact or table.first is None:
-            table.extents[indices, 1] = 0
-            return None
-        collate = self._collator(table.first)
-        return collate and collate(columns.MappedBodies(data, starts))
+        if tails.column(0, 8).tobytes() != indices.tobytes():
+            raise DamageError("a record has moved")
+        if self._source.files is not None:
+            stamps = np.array(list(map(self._source.stamp, indices.tolist())), np.uint64)
+            if tails.column(record.STAMP_OFFSET, 8).tobytes() != stamps.tobytes():
+                raise DamageError("a record is out of date")
+        return batch
 
     @staticmethod
     def _check(store: MmapStore, table: _Checked, indices: list[int], seed: int) -> bool:
         """Checksum the records of these indices, and note where they are."""
-        extents = [extent for index in indices if (extent := store.locate(index)) is not None]
+        extents = list(filter(None, store.locate(indices)))
         data = store.mapped().data
         if len(extents) < len(indices) or any(start + length > len(data) for start, length in extents):
             return False
@@ -115,7 +117,7 @@ class Gather:
         for index, (start, length) in zip(indices, extents, strict=True):
             found = record.parse(data[start : start + length], index, seed)
             if table.first is None:
-                table.first = found._replace(stored=memoryview(bytes(found.stored)), label=memoryview(b""))
+                table.first = found._replace(stored=memoryview(bytes(found.stored)))
             if found.method or found.layout != table.first.layout or len(found.stored) < found.size:
                 table.usable = False
                 return False

@@ -60,7 +60,7 @@ def index_label(index: Index) -> bytes:
     return _pack(index)
 
 
-def labelled_index(label: memoryview) -> Index:
+def labelled_index(label: bytes) -> Index:
     unpacked = msgpack.unpackb(
         label, use_list=False, unicode_errors="surrogatepass", ext_hook=lambda _, text: int(text, 16)
     )

@@ -17,6 +17,7 @@ FOOTER = struct.Struct("<16sQQIIIHBxQ")
 STAMP_OFFSET = 16
 MAX_LABEL = 0xFFFF
 
+_new = tuple.__new__
 _ALIGNMENT = 16
 _WORTH_COMPRESSING = 0.95
 _LZ4_BEST_RATIO = 256
@@ -32,15 +33,12 @@ class Record(NamedTuple):
     #: Stands for the run, and the state of the dataset, that decoded the sample.
     writer: int
     #: The index, for a named key.
-    label: memoryview
+    label: bytes
 
     def body(self) -> memoryview:
-        name = compression.METHODS[self.method]
-        return self.stored if name is None else compression.decompress(name, self.stored, self.size)
-
-
-def _key_bytes(key: Key) -> bytes:
-    return key.to_bytes(16, "little") if isinstance(key, int) else key
+        if not self.method:
+            return self.stored
+        return compression.decompress(str(compression.METHODS[self.method]), self.stored, self.size)
 
 
 def pack(
@@ -67,7 +65,8 @@ def pack(
             chunks, stored, used = [smaller], len(smaller), method
     padding = bytes(-(stored + len(layout) + len(label) + FOOTER.size) % _ALIGNMENT)
     sizes = (size, stored, len(layout), len(label))
-    footer = FOOTER.pack(_key_bytes(key), stamp, writer, *sizes, compression.METHODS.index(used), 0)
+    owner = key.to_bytes(16, "little") if isinstance(key, int) else key
+    footer = FOOTER.pack(owner, stamp, writer, *sizes, compression.METHODS.index(used), 0)
     record = bytearray().join([*chunks, layout, label, padding, footer])
     view = memoryview(record)
     view[-8:] = xxh3_64_intdigest(view[:-8], seed).to_bytes(8, "little")
@@ -82,12 +81,14 @@ def parse(raw: memoryview, key: Key, seed: int) -> Record:
     owner, stamp, writer, size, stored, layout_size, label_size, method, checksum = FOOTER.unpack_from(raw, end)
     if xxh3_64_intdigest(raw[:-8], seed) != checksum:
         raise DamageError("a record fails its checksum")
-    if owner != _key_bytes(key):
+    if owner != (key.to_bytes(16, "little") if type(key) is int else key):
         raise DamageError("the index points to the record of another sample")
     label = stored + layout_size
     if label + label_size > end or (method and _impossible(method, size, stored)):
         raise DamageError("a record's sizes do not add up")
-    return Record(bytes(raw[stored:label]), raw[:stored], size, method, stamp, writer, raw[label : label + label_size])
+    index = raw[label : label + label_size].tobytes() if label_size else b""
+    # Past the named tuple's constructor, which would be a third of the cost of a small record.
+    return _new(Record, (raw[stored:label].tobytes(), raw[:stored], size, method, stamp, writer, index))
 
 
 def _impossible(method: int, size: int, stored: int) -> bool:

@@ -34,7 +34,7 @@ class Source:
         """What to store so that `recall` can find the argument again."""
         return b""
 
-    def recall(self, key: Key, label: memoryview) -> Any:
+    def recall(self, key: Key, label: bytes) -> Any:
         """The argument of a stored entry, or None if it cannot be known."""
         return None
 

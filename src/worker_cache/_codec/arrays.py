@@ -60,15 +60,14 @@ def tensor_bytes(tensor: torch.Tensor) -> tuple[Bytes, Strides]:
     if strides != usual and not is_dense(shape, strides):
         tensor = tensor.clone()  # closes the gaps and keeps the order of the dimensions
         strides = list(tensor.stride())
-    raw = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-    # `numpy()` would forbid resizing the caller's tensor from now on.
-    return np.asarray(_Memory(raw)), None if strides == usual else strides
+    # Not through `numpy()`, which knows few dtypes and would forbid resizing the caller's tensor from now on.
+    return np.asarray(_Memory(tensor)), None if strides == usual else strides
 
 
 class _Memory:
-    def __init__(self, raw: torch.Tensor) -> None:
-        self.owner = raw
-        self.__array_interface__ = {"data": (raw.data_ptr(), False), "shape": (len(raw),), "typestr": "|u1"}
+    def __init__(self, dense: torch.Tensor) -> None:
+        self.owner = dense
+        self.__array_interface__ = {"data": (dense.data_ptr(), False), "shape": (dense.nbytes,), "typestr": "|u1"}
 
 
 def array_bytes(array: NDArray[Any]) -> tuple[Bytes, Strides]:
@@ -90,7 +89,8 @@ def tensor_maker(dtype: torch.dtype, shape: Sequence[int], strides: Strides) -> 
         return lambda _: torch.empty(tuple(shape), dtype=dtype, device="cpu")
     twin = _NUMPY_TWINS.get(dtype)
     if twin is not None and strides is None and len(shape) <= 32:
-        return lambda buffer: torch.from_numpy(np.ndarray(shape, twin, buffer))  # twice as fast as the general way
+        view, wrap, shape = np.ndarray, torch.from_numpy, tuple(shape)
+        return lambda buffer: wrap(view(shape, twin, buffer))  # twice as fast as the general way
     steps = strides or contiguous_strides(shape)
     return lambda buffer: torch.frombuffer(buffer, dtype=dtype, count=count).as_strided(shape, steps)
 

@@ -15,14 +15,20 @@ from worker_cache._codec import arrays
 from worker_cache._codec.decode import Plan, build_instance, dict_builder
 from worker_cache._codec.layout import Kind, Node
 
+_BRIEF_COPY = 2 << 20
 _NUMBERS = {Kind.BOOL: torch.bool, Kind.INT: torch.int64, Kind.FLOAT: torch.float64}
+
+
+@functools.lru_cache(maxsize=256)
+def _item(size: int) -> np.dtype[Any]:
+    return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
 
 
 class Bodies(Protocol):
     """The bodies of one batch."""
 
     def column(self, start: int, size: int) -> arrays.Bytes:
-        """A new array with a row for each body: `size` bytes from `start`."""
+        """A new array with a row for each body: `size` bytes from `start`. Only its bytes count, not its dtype."""
 
     def spans(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         """One range of each body."""
@@ -35,8 +41,13 @@ class MappedBodies:
         self._data, self._offsets = data, offsets
 
     def column(self, start: int, size: int) -> arrays.Bytes:
-        # Row i of this view starts at byte i, so indexing it copies every sample in one step, without the GIL.
-        rows: arrays.Bytes = np.ndarray((len(self._data) - start - size + 1, size), np.uint8, self._data, start, (1, 1))
+        # Row i of these views starts at byte i, so indexing one copies every sample in one step.
+        count = len(self._data) - start - size + 1
+        if 0 < size * len(self._offsets) < _BRIEF_COPY:
+            items: arrays.Bytes = np.ndarray(count, _item(size), self._data, start, (1,))
+            return items[self._offsets]
+        # This form is slower to start, but releases the GIL.
+        rows: arrays.Bytes = np.ndarray((count, size), np.uint8, self._data, start, (1, 1))
         return rows[self._offsets]
 
     def spans(self, starts: list[int], sizes: list[int]) -> list[bytes]:
@@ -108,7 +119,7 @@ def _compile(plan: Plan, node: Node, strings: type, as_worker: bool) -> Collator
 
 
 def _texts(place: int, texts_start: int, is_str: bool, collect: type, bodies: Bodies) -> Any:
-    spans = bodies.column(place, 16).view(np.int64)
+    spans = np.frombuffer(bodies.column(place, 16), np.int64).reshape(-1, 2)
     texts = bodies.spans((spans[:, 0] + texts_start).tolist(), spans[:, 1].tolist())
     return collect([str(text, "utf-8", "surrogatepass") for text in texts] if is_str else texts)
 
@@ -117,9 +128,13 @@ def _tensors(start: int, dtype: torch.dtype, shape: list[int], strides: arrays.S
     count = math.prod(shape)
     size = count * dtype.itemsize
 
+    @functools.lru_cache(maxsize=4)
+    def maker(length: int) -> Callable[[Any], torch.Tensor]:
+        return arrays.tensor_maker(dtype, (length, *shape), strides and [count, *strides])
+
     def collate(bodies: Bodies) -> torch.Tensor:
         rows = bodies.column(start, size)
-        batch = arrays.tensor_maker(dtype, [len(rows), *shape], strides and [count, *strides])(rows)
+        batch = maker(len(rows))(rows)
         if strides is None:
             return batch
         return batch.clone(memory_format=torch.contiguous_format) if as_worker else torch.stack(batch.unbind())

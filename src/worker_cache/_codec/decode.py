@@ -107,6 +107,9 @@ class Plan:
         else:
             return self._rare_leaf(node)
         readers = [self._compile(child, depth + 1) for child in node[-1]]
+        if kind == Kind.TUPLE and len(readers) == 2:  # most samples are a pair
+            first, second = readers
+            return lambda body: (first(body), second(body))
         return lambda body: collect([read(body) for read in readers])
 
     def _rare_leaf(self, node: Node) -> Reader:

@@ -64,7 +64,7 @@ class DatasetSource(Source):
     def label(self, key: Key, argument: Any) -> bytes:
         return b"" if isinstance(key, int) or not _is_builtin(argument) else keys.index_label(argument)
 
-    def recall(self, key: Key, label: memoryview) -> Any:
+    def recall(self, key: Key, label: bytes) -> Any:
         if isinstance(key, int):
             return key
         try:

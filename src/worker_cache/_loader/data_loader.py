@@ -9,6 +9,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from worker_cache._loader.gather_iterator import InlineGatherIterator, ThreadedGatherIterator
 from worker_cache._loader.route import Route, could_gather
+from worker_cache._system.allocator import expect_large_blocks
 from worker_cache._system.support import require_linux
 from worker_cache._transport.collate import ArenaCollate
 from worker_cache._transport.workers import WorkerIterator
@@ -30,6 +31,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         super().__setattr__(attr, val)
 
     def _get_iterator(self) -> _BaseDataLoaderIter:
+        expect_large_blocks()
         if could_gather(self):
             route = vars(self).setdefault("_route", Route())
             return (ThreadedGatherIterator if self.num_workers else InlineGatherIterator)(self, route)

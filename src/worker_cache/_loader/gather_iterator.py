@@ -16,12 +16,14 @@ import torch
 from torch.utils.data import DataLoader, _utils
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from worker_cache._loader import order
+from worker_cache._loader.order import Indices, as_list
 from worker_cache._loader.route import Reader, Route
 from worker_cache._system import processes
 from worker_cache._transport.workers import WorkerIterator, variant_of
 
 #: A batch that is read faster than this is not worth handing to a thread.
-_QUICK_SECONDS = 4e-4
+_QUICK_SECONDS = 8e-4
 _MOST_THREADS = 4
 
 
@@ -55,17 +57,18 @@ class InlineGatherIterator(_GatherIterator):
         if self._timeout:
             raise AssertionError("timeout needs num_workers > 0")
         self._fetcher = _utils.fetch._MapDatasetFetcher(self._dataset, True, self._collate_fn, self._drop_last)
+        self._batches = order.batches(self._index_sampler, self._sampler_iter)
         self._failures = 0
 
     def __next__(self) -> Any:
-        indices = list(next(self._sampler_iter))
+        indices = next(self._batches)
         # While the cache fills, or for samples that cannot be gathered, try less and less often.
         due = self._failures & (self._failures - 1) == 0
         reader = self._route.open(self._loader, indices, may_check=not self._num_yielded) if due else None
         batch = reader and reader.read(indices)
         if reader is None or batch is None:
             self._failures += 1
-            batch = self._fetcher.fetch(indices)
+            batch = self._fetcher.fetch(as_list(indices))
         else:
             self._failures = 0
             reader.count(len(indices))
@@ -81,7 +84,7 @@ class ThreadedGatherIterator(_GatherIterator):
         if not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0")
         self._depth = loader.prefetch_factor * loader.num_workers
-        self._pending: collections.deque[tuple[list[Any], Future[Any] | None]] = collections.deque()
+        self._pending: collections.deque[tuple[Indices, Future[Any] | None]] = collections.deque()
         self._reader: Reader | None = None
         self._rest = _Rest()
         self._workers: WorkerIterator | None = None
@@ -91,7 +94,8 @@ class ThreadedGatherIterator(_GatherIterator):
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         self._stop_threads()
         super()._reset(loader, first_iter)
-        batches = [list(indices) for indices in itertools.islice(self._sampler_iter, self._depth)]
+        self._batches = order.batches(self._index_sampler, self._sampler_iter)
+        batches = list(itertools.islice(self._batches, self._depth))
         self._reader = self._route.open(self._loader, batches[0]) if batches else None
         self._pending.clear()
         for indices in batches:
@@ -99,7 +103,7 @@ class ThreadedGatherIterator(_GatherIterator):
         if self._reader is None:
             self._hand_over()
 
-    def _schedule(self, indices: list[Any]) -> None:
+    def _schedule(self, indices: Indices) -> None:
         future = None
         if self._reader is not None and self._seconds > _QUICK_SECONDS:
             if self._pool is None:
@@ -108,7 +112,7 @@ class ThreadedGatherIterator(_GatherIterator):
             future = self._pool.submit(self._read, self._reader, indices)
         self._pending.append((indices, future))
 
-    def _read(self, reader: Reader, indices: list[Any]) -> Any:
+    def _read(self, reader: Reader, indices: Indices) -> Any:
         start = time.perf_counter()
         batch = self._pinned(reader.read(indices))
         self._seconds += (time.perf_counter() - start - self._seconds) / 4
@@ -124,8 +128,8 @@ class ThreadedGatherIterator(_GatherIterator):
             if batch is not None:
                 self._pending.popleft()
                 self._reader.count(len(indices))
-                if (following := next(self._sampler_iter, None)) is not None:
-                    self._schedule(list(following))
+                if (following := next(self._batches, None)) is not None:
+                    self._schedule(following)
                 self._num_yielded += 1
                 return batch
             self._hand_over()
@@ -135,7 +139,7 @@ class ThreadedGatherIterator(_GatherIterator):
 
     def _hand_over(self) -> None:
         self._stop_threads(wait=True)
-        self._rest.batches = itertools.chain([indices for indices, _ in self._pending], self._sampler_iter)
+        self._rest.batches = map(as_list, itertools.chain([indices for indices, _ in self._pending], self._batches))
         self._pending.clear()
         self._reader = None
         view = variant_of(

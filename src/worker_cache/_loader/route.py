@@ -11,11 +11,12 @@ from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from worker_cache._cache.folder import Folder
-from worker_cache._cache.gather import Gather
+from worker_cache._cache.gather import Gather, Positions
 from worker_cache._cache.trust import Verdict
 from worker_cache._datasets import indexing
 from worker_cache._datasets.jobs import WorkerSetup, run_one
 from worker_cache._datasets.map_style import CachedDataset
+from worker_cache._loader.order import Indices, as_list
 
 
 def _plain_cached(dataset: Any) -> CachedDataset[Any] | None:
@@ -51,14 +52,14 @@ class Route:
     def __reduce__(self) -> tuple[Any, ...]:
         return Route, ()
 
-    def open(self, loader: DataLoader[Any], first: list[Any], *, may_check: bool = True) -> Reader | None:
+    def open(self, loader: DataLoader[Any], first: Indices, *, may_check: bool = True) -> Reader | None:
         """A reader, if the batch `first` is stored and the cache is trusted or can be now."""
         cached = _plain_cached(loader.dataset) if could_gather(loader) else None
         folder = cached and cached._cache.site.folder()
         if cached is None or not folder:
             return None
         if not self._is_trusted(loader, cached, folder):
-            if not may_check or not self._is_stored(loader, cached, folder, first):
+            if not may_check or not self._is_stored(loader, cached, folder, as_list(first)):
                 return None
             self._check(loader, cached)
             folder = cached._cache.site.folder()
@@ -105,16 +106,22 @@ class Reader:
         self._subsets = [*self._outer, *cached._subsets]
         self._length = cached._cache.site.manifest.length or 0
 
-    def read(self, batch: list[Any]) -> Any:
+    def _positions(self, batch: Indices) -> Positions | None:
+        """The batch as dense keys, if that is what it is."""
+        if isinstance(batch, list) or self._subsets:
+            try:
+                batch = np.frombuffer(array.array("q", indexing.through(self._subsets, as_list(batch))), np.int64)
+            except (TypeError, OverflowError):
+                return None
+        return batch if batch.view(np.uint64).max() < self._length else None
+
+    def read(self, batch: Indices) -> Any:
         """The collated batch, or None if it needs the usual path, which also raises whatever is wrong with it."""
-        if not batch:
-            return None
         try:
-            with contextlib.suppress(TypeError, OverflowError):  # not integers
-                positions = np.frombuffer(array.array("q", indexing.through(self._subsets, batch)), np.int64)
-                if positions.view(np.uint64).max() < self._length:
-                    return self._gather.dense(self._folder, positions)
-            return self._gather.any(self._folder, *self._cached._keyed(indexing.through(self._outer, batch)))
+            positions = self._positions(batch)
+            if positions is not None:
+                return self._gather.dense(self._folder, positions)
+            return self._gather.any(self._folder, *self._cached._keyed(indexing.through(self._outer, as_list(batch))))
         except Warning:
             raise
         except Exception:

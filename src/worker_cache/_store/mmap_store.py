@@ -18,6 +18,11 @@ from worker_cache._system.locks import Locks
 
 FILES = ("index", "keys", "data")
 
+#: For a batch of small records a system call each would cost more than the copy, so those come from the map.
+_BATCH, _SMALL = 16, 16 << 10
+#: In a larger file each record costs a worker a page fault, which is more than the system call.
+_MAPPED_FILE = 1 << 30
+
 
 class MmapStore(ForkAware):
     """Records never move or change once written, so an offset stays good for as long as the file is open."""
@@ -37,8 +42,9 @@ class MmapStore(ForkAware):
         # The position after an append says where the record went, and a fork shares positions.
         self._appender = None
 
-    def locate(self, key: Key) -> Extent | None:
-        return self._dense.get(key) if isinstance(key, int) else self._named.get(key)
+    def locate(self, keys: Sequence[Key]) -> list[Extent | None]:
+        found = self._dense.get_many(keys) if len(keys) >= _BATCH else None
+        return found or [self._dense.get(key) if isinstance(key, int) else self._named.get(key) for key in keys]
 
     def will_need(self, extents: Iterable[Extent]) -> None:
         """Ask the disk for all of these records at once, and for nothing else."""
@@ -46,17 +52,21 @@ class MmapStore(ForkAware):
             self._data.will_need(offset, length)
 
     def read(self, keys: Sequence[Key]) -> list[memoryview | None]:
-        extents = [self.locate(key) for key in keys]
+        extents = self.locate(keys)
+        if len(keys) == 1 and (extents[0] is None or extents[0][1] < _SMALL and extents[0][0] < 1 << 62):
+            return [extents[0] and self._read(*extents[0])]
         size = self._data.size()
         # An extent outside the file becomes an empty record, which fails its checksum as any other damage does.
         extents = [(0, 0) if e and (e[0] + e[1] > size or e[1] > MAX_RECORD) else e for e in extents]
-        if len(keys) == 1:
-            return [extents[0] and self._read(*extents[0])]
         # The advice costs a call per record, so give it only while reads really reach the disk.
         before = limits.blocks_read()
-        if self._cold:
+        if self._cold and len(keys) > 1:
             self.will_need(filter(None, extents))
-        records = [extent and self._read(*extent) for extent in extents]
+        if len(keys) >= _BATCH and not self._cold and extents[0] and extents[0][1] < _SMALL and size <= _MAPPED_FILE:
+            data = self.mapped().data
+            records = [e and memoryview(bytearray(data[e[0] : e[0] + e[1]])) for e in extents]
+        else:
+            records = [extent and self._read(*extent) for extent in extents]
         self._cold = limits.blocks_read() > before
         return records
 

@@ -1,17 +1,19 @@
 """The mmap store's two indexes, from a key to the offset and length of its record.
 
-Both are read with `pread` and no lock. A mapping would be SIGBUS on a truncated file, or on a hole in a full tmpfs.
+Readers take no lock. They use a mapping only once the file has no holes: reading one on a full tmpfs is SIGBUS.
 """
 
 from __future__ import annotations
 
+import array
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from worker_cache._store.protocol import Key
 from worker_cache._system.files import File
 
 Extent = tuple[int, int]
@@ -42,6 +44,21 @@ class DenseTable:
 
     def __init__(self, file: File) -> None:
         self.file = file
+        self._mapped: NDArray[np.uint64] = np.empty((0, 2), np.uint64)
+
+    def get_many(self, keys: Sequence[Key]) -> list[Extent | None] | None:
+        """The same as `get` for each key, in one step. None if that is not safe or they are not all in the table."""
+        stat, mapped = self.file.stat(), self._mapped
+        slots = stat.st_size // 16
+        if stat.st_blocks * 512 < stat.st_size or not slots:
+            return None
+        try:
+            if slots > len(mapped):
+                mapped = self._mapped = np.frombuffer(self.file.map_for_reading(slots * 16), np.uint64).reshape(-1, 2)
+            offsets, lengths = mapped[:slots].take(array.array("q", keys), axis=0).T.tolist()  # type: ignore[type-var]
+        except (TypeError, IndexError, OSError, ValueError):
+            return None
+        return [extent if extent[1] else None for extent in zip(offsets, lengths, strict=True)]
 
     def get(self, key: int) -> Extent | None:
         raw = self.file.read(key * 16, 16)

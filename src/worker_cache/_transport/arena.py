@@ -1,12 +1,14 @@
 """A few reusable slots of shared memory that a worker owns, and the parent copies batches out of.
 
-The parent opens a slot only for the copy, so it holds no descriptor and no mapping, whatever the loop keeps.
+What the loop keeps is a plain copy, so the parent holds no descriptor for it, and at most one mapping for each slot.
 """
 
 from __future__ import annotations
 
 import pickle
 import secrets
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ import numpy as np
 from worker_cache._codec.arrays import Bytes
 from worker_cache._errors import LoaderError
 from worker_cache._system import memfiles
+from worker_cache._system.mappings import map_shared
 
 Extent = tuple[int, int]
 
@@ -39,7 +42,7 @@ class Slot:
     def _grow(self, size: int) -> None:
         # Views of the old mapping stay good: it shows the same file.
         self._file.allocate(size)
-        self._memory = np.frombuffer(self._file.map_for_writing(size), np.uint8)
+        self._memory = map_shared(self._file, size)
 
     def reset(self) -> None:
         self._used = _ALIGNMENT
@@ -49,7 +52,8 @@ class Slot:
         """Room for `size` bytes of the batch that is being made."""
         start = self._used
         if start + size > len(self._memory):
-            self._grow(start + size + min(size // 8, 1 << 20) + 4096)
+            # With room to spare, so that ragged batches and batches of many fields seldom have to map it again.
+            self._grow(start + size + min((start + size) // 4, max(start // 4, 1 << 20)) + 4096)
         self._used = start + size + -size % _ALIGNMENT
         room = self._memory[start : start + size]
         self._handed_out[room.ctypes.data, size] = start
@@ -90,18 +94,28 @@ def receive_by_value(stream: bytes, buffers: list[bytearray]) -> Any:
     return pickle.loads(stream, buffers=buffers)
 
 
+class Inbox:
+    """Keeps the slots of some workers mapped, which halves the cost of the copy, until it is dropped."""
+
+    def __init__(self, workers: Iterable[int]) -> None:
+        self.slots: dict[memfiles.Address, Bytes] = {}
+        _inboxes.update(dict.fromkeys(workers, self))
+
+
+_inboxes: weakref.WeakValueDictionary[int, Inbox] = weakref.WeakValueDictionary()
+
+
 def receive(address: memfiles.Address, extents: list[Extent]) -> Any:
     """Copy a batch out of a worker's slot, and free the slot. The first extent is the pickle."""
-    try:
-        file = address.open()
-    except OSError as error:
-        raise LoaderError(f"cannot open a batch of DataLoader worker {address.pid}: {error}") from error
-    try:
-        parts = [np.empty(size, np.uint8) for _, size in extents]
-        for (start, size), part in zip(extents, parts, strict=True):
-            done = 0
-            while done < size:  # one call moves just under 2 GiB
-                done += file.read_into(start + done, part.data[done:])
-    finally:
-        file.write(0, b"\0")
+    inbox = _inboxes.get(address.pid)
+    slots = {} if inbox is None else inbox.slots
+    memory = slots.get(address)
+    if memory is None or len(memory) < max(map(sum, extents)):
+        try:
+            file = address.open()
+            memory = slots[address] = map_shared(file, file.size())
+        except OSError as error:
+            raise LoaderError(f"cannot open a batch of DataLoader worker {address.pid}: {error}") from error
+    parts = [memory[start : start + size].copy() for start, size in extents]
+    memory[0] = 0
     return pickle.loads(parts[0].data, buffers=parts[1:])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import functools
+import gc
 import inspect
 import os
 import sys
@@ -18,6 +19,7 @@ from torch.utils.data._utils import collate as torch_collate
 
 from worker_cache._codec import arrays, pickling
 from worker_cache._errors import LoaderError
+from worker_cache._system.allocator import keep_freed_memory
 from worker_cache._transport import arena, sharing
 
 #: Below this many bytes, the queue's pipe is the faster way.
@@ -78,6 +80,8 @@ class ArenaCollate:
 def prepare_worker(pid: int) -> arena.Arena:
     """Set up the worker with this process id, once."""
     sharing.stand_down()
+    keep_freed_memory()
+    gc.freeze()  # a collection would visit, and so copy, every object inherited from the parent
     # In a worker, torch's own rule stacks into a new segment of /dev/shm.
     if inspect.unwrap(torch_collate.default_collate_fn_map[torch.Tensor]) is torch_collate.collate_tensor_fn:
         torch_collate.default_collate_fn_map[torch.Tensor] = _stack

@@ -16,6 +16,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 from worker_cache._cache import run
 from worker_cache._errors import LoaderError
 from worker_cache._system.semaphores import unlink_semaphores
+from worker_cache._transport.arena import Inbox
 from worker_cache._transport.collate import prepare_worker
 from worker_cache._transport.descriptors import ensure_room_for
 
@@ -82,6 +83,11 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
                 f"pickled: {error}. Define functions and classes at the top level of a module in place of lambdas, "
                 'open handles on first use, or pass multiprocessing_context="fork".'
             ) from error
+        self._inbox: Inbox | None = Inbox(worker.pid or 0 for worker in self._workers)
+
+    def _shutdown_workers(self) -> None:
+        self._inbox = None
+        super()._shutdown_workers()
 
     @property
     def _base_seed(self) -> Any:
