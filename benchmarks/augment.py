@@ -38,7 +38,11 @@ def main() -> None:
     for name, length, side, batch_size in SIZES:
         source = Noise(length, side)
         options = {"batch_size": batch_size, "shuffle": True, "num_workers": 2}
-        loaders = {"torch's loader, tensor in RAM": torch.utils.data.DataLoader(InRam(torch.from_numpy(in_ram(source))), **options)}
+        loaders = {
+            "torch's loader, tensor in RAM": torch.utils.data.DataLoader(
+                InRam(torch.from_numpy(in_ram(source))), **options
+            )
+        }
         for backend in ("mmap", "lmdb"):
             dataset = CachedDataset(source, transform=augment, backend=backend)
             dataset.warm(progress=False)
@@ -50,7 +54,7 @@ def main() -> None:
         if not all(torch.equal(first, firsts[0]) for first in firsts):
             raise SystemExit("the loaders gave different batches")
         contestants = {label: functools.partial(consume, loader) for label, loader in loaders.items()}
-        report(f"{length:,} of {name}, batch {batch_size}, 2 re-created workers", race(contestants, 7), length)
+        report(f"{length:,} of {name}, batch {batch_size}, 2 re-created workers", race(contestants, 15), length)
 
 
 if __name__ == "__main__":

@@ -18,31 +18,28 @@ def uncached(source: JpegFolder, loader: type[torch.utils.data.DataLoader]) -> N
     consume(loader(source, 64, shuffle=True, num_workers=2))
 
 
-def filling(source: JpegFolder, backend: str) -> None:
-    with CachedDataset(source, backend=backend) as dataset:
-        consume(DataLoader(dataset, 64, shuffle=True, num_workers=2))
-
-
-def warm(source: JpegFolder, workers: int) -> None:
-    with CachedDataset(source) as dataset:
-        dataset.warm(workers, progress=False)
+def filling(dataset: CachedDataset) -> None:
+    consume(DataLoader(dataset, 64, shuffle=True, num_workers=2))
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         cut_jpegs(folder, PHOTOS, 224)
         source = JpegFolder(folder)
+        mmap, lmdb = (CachedDataset(source, backend=backend) for backend in ("mmap", "lmdb"))
         contestants = {
             "uncached, torch's loader": functools.partial(uncached, source, torch.utils.data.DataLoader),
             "uncached, our loader": functools.partial(uncached, source, DataLoader),
-            "filling, mmap": functools.partial(filling, source, "mmap"),
-            "filling, lmdb": functools.partial(filling, source, "lmdb"),
+            "filling, mmap": functools.partial(filling, mmap),
+            "filling, lmdb": functools.partial(filling, lmdb),
         }
-        report(f"One epoch over {PHOTOS:,} JPEGs of 224 px, 2 workers", race(contestants, 7), PHOTOS)
+        seconds = race(contestants, 9, between=lambda: (mmap.clear(), lmdb.clear()))
+        report(f"One epoch over {PHOTOS:,} JPEGs of 224 px, 2 workers", seconds, PHOTOS)
     with tempfile.TemporaryDirectory() as folder:
         cut_jpegs(folder, 400, 1024)
-        scaling = {f"warm({count})": functools.partial(warm, JpegFolder(folder), count) for count in (1, 2)}
-        report("warm() over 400 JPEGs of 1024 px", race(scaling, 3), 400)
+        slow = CachedDataset(JpegFolder(folder))
+        scaling = {f"warm({count})": functools.partial(slow.warm, count, progress=False) for count in (1, 2)}
+        report("warm() over 400 JPEGs of 1024 px", race(scaling, 5, between=slow.clear), 400)
 
 
 if __name__ == "__main__":

@@ -38,11 +38,14 @@ def consume(batches: Iterable[Any]) -> int:
     return sum(len(labels) for _, labels in batches)
 
 
-def race(contestants: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+def race(
+    contestants: dict[str, Callable[[], object]], rounds: int, between: Callable[[], object] = tuple
+) -> dict[str, list[float]]:
     """Seconds for each call, in turns, after one untimed turn. Noise then falls on all alike."""
     seconds: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds + 1):
         for name, run in contestants.items():
+            between()
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)

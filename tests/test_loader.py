@@ -277,6 +277,33 @@ def test_in_order_and_timeout():
         list(DataLoader(Made(first_is_slow), num_workers=1, timeout=0.2))
 
 
+class Transforms:
+    """Large outputs: fresh, in a reused buffer, seen by NumPy, in a reused dict, changed later, or of mixed dtypes."""
+
+    def __init__(self, kind):
+        self.kind, self.buffer, self.kept = kind, torch.zeros(3, 64, 64), {}
+
+    def __call__(self, sample):
+        fresh = sample[0].float()
+        if self.kind == "buffer":
+            return self.buffer.copy_(fresh)[:], sample[1]
+        if self.kind == "dict":
+            self.kept["image"] = fresh
+            return self.kept
+        if self.kind in ("previous", "alias", "numpy"):
+            self.buffer += 1
+            self.buffer = {"previous": identity, "alias": torch.detach, "numpy": torch.Tensor.numpy}[self.kind](fresh)
+        if self.kind == "dtypes" and sample[1] % 2:
+            fresh = fresh.double()
+        return {"image": fresh.permute(1, 2, 0).clone(), "label": sample[1]} if self.kind == "fresh" else (fresh, 1)
+
+
+@pytest.mark.parametrize("kind", ["fresh", "buffer", "dict", "previous", "alias", "numpy", "dtypes"])
+def test_large_transformed_samples_equal_torchs(kind):
+    dataset = Subset(filled(Images(30, side=64), transform=Transforms(kind)), range(1, 28))
+    assert_same(*(list(loader(dataset, batch_size=4, num_workers=1)) for loader in (DataLoader, TorchLoader)))
+
+
 def test_a_collate_function_may_keep_what_it_stacks():
     kept = []
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -126,23 +125,18 @@ class Cache:
         except (UnreadableError, DamageError):
             return _ABSENT
 
-    @contextlib.contextmanager
-    def _turn(self, access: Access | None, key: Key, wait: bool) -> Iterator[bool]:
-        """Yields whether to go ahead: the entry is ours to decode, or its decoder has stalled."""
-        locks = None if access is None or self.budget.resting() else access.folder.locks
-        if locks is None:
-            yield True
-            return
-        with locks.holding(entry_lock(key), self.decoder.patience() if wait else 0) as held:
-            yield held or wait
-
     def _obtain(
         self, source: Source, access: Access | None, key: Key, argument: Any, wait: bool, strict: bool = False
     ) -> tuple[Any, bool, Access | None]:
         """The sample, or _ABSENT if it is busy; whether it was decoded; and the access to go on with."""
-        with self._turn(access, key, wait) as ours:
-            if not ours:
+        locks, number = None if access is None or self.budget.resting() else access.folder.locks, entry_lock(key)
+        if locks is not None and not (
+            locks.acquire(number, self.decoder.patience()) if wait else locks.try_acquire(number)
+        ):
+            if not wait:
                 return _ABSENT, False, access
+            locks = None  # its decoder has stalled
+        try:
             if access is not None and (access.verdict == Verdict.UNKNOWN or not access.folder.store.alive()):
                 access = self.trust.access(source)
             found = None
@@ -155,6 +149,9 @@ class Cache:
                 elif (sample := self._sample(found)) is not _ABSENT:
                     return sample, False, self.trust.access(source) if unchecked else access
             return self._decode(source, access, key, argument, found, strict), True, access
+        finally:
+            if locks is not None:
+                locks.release(number)
 
     def _decode(
         self, source: Source, access: Access | None, key: Key, argument: Any, unreadable: Record | None, strict: bool

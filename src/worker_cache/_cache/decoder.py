@@ -42,8 +42,7 @@ class Decoder:
         """The user's code and nothing else. Its errors pass through."""
         start = time.monotonic()
         try:
-            with source.watch.decoding():
-                return source.decode(argument)
+            return source.watch.decoding(source.decode, argument)
         finally:
             seconds = time.monotonic() - start
             self._credit += seconds

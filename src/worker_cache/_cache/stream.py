@@ -183,8 +183,7 @@ class Pass:
         return decode(found.layout, found.body(), allow_pickle=self._site.options.allow_pickle)
 
     def _open(self) -> Iterator[Any]:
-        with self._source.watch.decoding():
-            return itertools.chain(self._start(), [_END])
+        return itertools.chain(self._source.watch.decoding(self._start), [_END])
 
     def _warn_random(self) -> None:
         message = randomness.FROZEN.format(name=self._source.name, evidence=DRAWS, cure=self._source.cure)

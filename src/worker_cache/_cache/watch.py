@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
 import itertools
@@ -12,7 +11,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +21,8 @@ from worker_cache._cache.identity import bytecode, origins
 from worker_cache._cache.randomness import GENERATOR_TYPES
 from worker_cache._codec.encode import attributes
 from worker_cache._system.forks import ForkAware
+
+T = TypeVar("T")
 
 _SCALARS = (bool, int, float, complex, str, bytes, PurePath, enum.Enum, np.generic, range, slice, type, torch.dtype)
 _WATCHED_DTYPES = (torch.uint8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64)
@@ -196,12 +197,12 @@ class Watch(ForkAware):
                     self._rescan(by_decoding=False)
         return self._changes
 
-    @contextlib.contextmanager
-    def decoding(self) -> Iterator[None]:
+    def decoding(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call the user's code."""
         with self.mutex:
             self._decoding += 1
         try:
-            yield
+            return function(*arguments)
         finally:
             with self.mutex:
                 if self._decoding <= 1 and not self._scan.holds():

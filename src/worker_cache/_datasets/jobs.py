@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset
 
 from worker_cache._cache import randomness
-from worker_cache._transport.workers import WorkerIterator
+from worker_cache._transport.workers import StandIn, WorkerIterator
 
 T = TypeVar("T")
 
@@ -22,20 +22,9 @@ class WorkerSetup:
     multiprocessing_context: Any = None
 
 
-class _Runner(Dataset[Any]):
-    def __init__(self, dataset: Any, worker_init_fn: Callable[[int], None] | None) -> None:
-        self.dataset, self.worker_init_fn = dataset, worker_init_fn
-
+class _Runner(StandIn, Dataset[Any]):
     def __getitem__(self, job: Callable[[Any], Any]) -> Any:
         return job(self.dataset)
-
-
-def _start(worker_id: int) -> None:
-    info: Any = get_worker_info()
-    runner = info.dataset
-    object.__setattr__(info, "dataset", runner.dataset)  # what the user's function expects to find there
-    if runner.worker_init_fn is not None:
-        runner.worker_init_fn(worker_id)
 
 
 def _unchanged(result: T) -> T:
@@ -81,12 +70,12 @@ class Workers:
 
     def _loader(self) -> DataLoader[Any]:
         return DataLoader(
-            _Runner(self._dataset, self._setup.worker_init_fn),
+            _Runner(self._dataset),
             batch_size=None,
             sampler=self._feed,
             collate_fn=_unchanged,
             num_workers=self._setup.count,
-            worker_init_fn=_start,
+            worker_init_fn=self._setup.worker_init_fn,
             multiprocessing_context=self._setup.multiprocessing_context,
             generator=torch.Generator().manual_seed(torch.initial_seed()),
             persistent_workers=True,

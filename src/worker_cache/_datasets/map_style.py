@@ -74,9 +74,12 @@ class CachedDataset(Wrapper, Dataset[T_co]):
     def _keyed(self, indices: Iterable[Any]) -> tuple[Sequence[Key], list[Any]]:
         return indexing.keyed(indexing.through(self._subsets, indices), self._cache.site.manifest.length)
 
-    def _read(self, indices: Iterable[Any]) -> list[Any]:
+    def _stored(self, indices: Iterable[Any]) -> list[Any]:
         guard_worker(self._sharing)
-        samples = self._cache.read(self._source, *self._keyed(indices))
+        return self._cache.read(self._source, *self._keyed(indices))
+
+    def _read(self, indices: Iterable[Any]) -> list[Any]:
+        samples = self._stored(indices)
         transform = self.transform
         return samples if transform is None else [transform(sample) for sample in samples]
 

@@ -7,14 +7,25 @@ from typing import Any, TypeVar
 import torch.utils.data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from worker_cache._datasets import indexing
 from worker_cache._loader.gather_iterator import InlineGatherIterator, ThreadedGatherIterator
-from worker_cache._loader.route import Route, could_gather
+from worker_cache._loader.route import Route, collates_a_cache, could_gather
 from worker_cache._system.allocator import expect_large_blocks
 from worker_cache._system.support import require_linux
-from worker_cache._transport.collate import ArenaCollate
-from worker_cache._transport.workers import WorkerIterator
+from worker_cache._transport.collate import ArenaCollate, land
+from worker_cache._transport.workers import StandIn, WorkerIterator, variant_of
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+class _Landed(StandIn):
+    """A cached dataset whose samples are transformed one at a time, each straight into the batch."""
+
+    def __getitems__(self, indices: list[Any]) -> list[Any]:
+        subsets, cached = indexing.unwrap_subsets(self.dataset)
+        stored = cached._stored(indexing.through(subsets, indices))[::-1]
+        transform = cached.transform or (lambda sample: sample)
+        return land((transform(stored.pop()) for _ in range(len(stored))), len(stored))
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -38,4 +49,4 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if not self.num_workers:
             return super()._get_iterator()
         self.check_worker_number_rationality()
-        return WorkerIterator(self)
+        return WorkerIterator(variant_of(self, dataset=_Landed(self.dataset)) if collates_a_cache(self) else self)

@@ -25,7 +25,9 @@ def batches(batch_sampler: Any, started: Iterator[Any]) -> Iterator[Indices]:
     sampler = getattr(batch_sampler, "sampler", None)
     plain = type(batch_sampler) is BatchSampler and type(sampler) is RandomSampler
     if plain and sampler is not None and sampler.generator is None and not sampler.replacement:
-        if sampler.num_samples == len(sampler.data_source) and _matches_torch(RandomSampler.__iter__, BatchSampler.__iter__):
+        if sampler.num_samples == len(sampler.data_source) and _matches_torch(
+            RandomSampler.__iter__, BatchSampler.__iter__
+        ):
             return _shuffled(sampler.num_samples, batch_sampler.batch_size, batch_sampler.drop_last)
     return map(list, started)
 

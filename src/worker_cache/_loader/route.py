@@ -19,20 +19,28 @@ from worker_cache._datasets.map_style import CachedDataset
 from worker_cache._loader.order import Indices, as_list
 
 
-def _plain_cached(dataset: Any) -> CachedDataset[Any] | None:
-    """The cached dataset under any subsets, if it adds nothing to what is stored."""
+def _cached_in(dataset: Any) -> CachedDataset[Any] | None:
+    """The cached dataset under any subsets, unless a subclass changes how it is read."""
     inner = indexing.unwrap_subsets(dataset)[1]
-    if not isinstance(inner, CachedDataset) or inner.transform is not None:
+    if not isinstance(inner, CachedDataset):
         return None
-    unchanged = all(
-        getattr(type(inner), name) is getattr(CachedDataset, name) for name in ("__getitem__", "__getitems__")
-    )
-    return inner if unchanged else None
+    methods = ("__getitem__", "__getitems__")
+    return inner if all(getattr(type(inner), name) is getattr(CachedDataset, name) for name in methods) else None
+
+
+def _plain_cached(dataset: Any) -> CachedDataset[Any] | None:
+    cached = _cached_in(dataset)
+    return cached if cached is not None and cached.transform is None else None
+
+
+def collates_a_cache(loader: DataLoader[Any]) -> bool:
+    """Whether the loader's batches are the default collation of a cached dataset's samples."""
+    collates = loader.batch_sampler is not None and loader.collate_fn == default_collate
+    return collates and _cached_in(loader.dataset) is not None
 
 
 def could_gather(loader: DataLoader[Any]) -> bool:
-    collates = loader.batch_sampler is not None and loader.collate_fn == default_collate
-    return collates and _plain_cached(loader.dataset) is not None
+    return collates_a_cache(loader) and _plain_cached(loader.dataset) is not None
 
 
 def _trusted_generation(dataset: Any) -> object:

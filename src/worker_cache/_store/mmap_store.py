@@ -35,7 +35,7 @@ class MmapStore(ForkAware):
         self._locks = locks
         self._appender: File | None = None
         self._mapped: NDArray[np.uint8] = np.empty(0, np.uint8)
-        self._cold = True
+        self._cold = False
         self._data.no_read_ahead()
 
     def after_fork(self) -> None:
@@ -53,7 +53,7 @@ class MmapStore(ForkAware):
 
     def read(self, keys: Sequence[Key]) -> list[memoryview | None]:
         extents = self.locate(keys)
-        if len(keys) == 1 and (extents[0] is None or extents[0][1] < _SMALL and extents[0][0] < 1 << 62):
+        if len(keys) == 1 and (extents[0] is None or (extents[0][1] < _SMALL and extents[0][0] < 1 << 62)):
             return [extents[0] and self._read(*extents[0])]
         size = self._data.size()
         # An extent outside the file becomes an empty record, which fails its checksum as any other damage does.

@@ -9,7 +9,7 @@ import gc
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -21,6 +21,7 @@ from worker_cache._codec import arrays, pickling
 from worker_cache._errors import LoaderError
 from worker_cache._system.allocator import keep_freed_memory
 from worker_cache._transport import arena, sharing
+from worker_cache._transport.landing import Landing
 
 #: Below this many bytes, the queue's pipe is the faster way.
 _SMALL = 16 << 10
@@ -68,11 +69,15 @@ class ArenaCollate:
         # Only torch's fetcher hands the result straight to the queue. Any other caller wants the batch itself.
         if get_worker_info() is None or not sys._getframe(1).f_globals.get("__name__", "").endswith("._utils.fetch"):
             return self.__wrapped__(samples)
-        slot = prepare_worker(os.getpid()).free_slot()
-        if self.__wrapped__ is default_collate and torch_collate.default_collate_fn_map[torch.Tensor] is _stack:
+        landing = samples if isinstance(samples, Landing) else None
+        slot = prepare_worker(os.getpid()).free_slot() if landing is None else landing.slot
+        if self.__wrapped__ is default_collate and _stacks_as_usual():
             # Straight into the slot. Other collate functions may keep what they stack, so theirs is copied.
-            rules: Any = {**torch_collate.default_collate_fn_map, torch.Tensor: functools.partial(_stack, slot=slot)}
-            return _pack(torch_collate.collate(samples, collate_fn_map=rules), slot)
+            stack = functools.partial(_stack, slot=slot, landing=landing)
+            rules: Any = {**torch_collate.default_collate_fn_map, torch.Tensor: stack}
+            return _pack(
+                torch_collate.collate(samples if landing is None else list(samples), collate_fn_map=rules), slot
+            )
         return _pack(self.__wrapped__(samples), slot)
 
 
@@ -88,7 +93,21 @@ def prepare_worker(pid: int) -> arena.Arena:
     return arena.Arena()
 
 
-def _stack(batch: Any, *, collate_fn_map: Any = None, slot: arena.Slot | None = None) -> Any:
+def _stacks_as_usual() -> bool:
+    return torch_collate.default_collate_fn_map[torch.Tensor] is _stack
+
+
+def land(samples: Iterator[Any], length: int) -> list[Any]:
+    """A worker's samples as a list, for the default collation and nothing else."""
+    slot = prepare_worker(os.getpid()).free_slot() if length and _stacks_as_usual() else None
+    return list(samples) if slot is None else Landing(slot, length).collect(samples)
+
+
+def _stack(
+    batch: Any, *, collate_fn_map: Any = None, slot: arena.Slot | None = None, landing: Landing | None = None
+) -> Any:
+    if landing is not None and (stacked := landing.stacked(batch)) is not None:
+        return stacked
     first = batch[0]
     if first.is_nested or first.layout is not torch.strided or first.is_quantized:
         return torch_collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)

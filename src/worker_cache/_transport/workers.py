@@ -10,7 +10,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from torch._utils import ExceptionWrapper
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from worker_cache._cache import run
@@ -42,11 +42,21 @@ def variant_of(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
     return view
 
 
+class StandIn:
+    """Base for a dataset that a worker reads in place of the user's. `get_worker_info` still shows theirs."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+
 class _Start:
     def __init__(self, worker_init_fn: Callable[[int], None] | None) -> None:
         self._worker_init_fn = worker_init_fn
 
     def __call__(self, worker_id: int) -> None:
+        info = get_worker_info()
+        if info is not None and isinstance(info.dataset, StandIn):
+            object.__setattr__(info, "dataset", info.dataset.dataset)
         run.relay_warnings()
         prepare_worker(os.getpid())
         ForkingPickler.register(ExceptionWrapper, _reduce_failure)

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+# For development only. Set TORCH=torch to take the newest release.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint soak bench bench-own bench-peers clean
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python -m examples.photos $(if $(DATA),"$(DATA)")
+
+test: .venv-dev/ready
+	.venv-dev/bin/pytest -q -n 2 $(ARGS)
+
+lint: .venv-dev/ready
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy
+	.venv-dev/bin/lint-imports
+
+soak: .venv-dev/ready
+	.venv-dev/bin/pytest -q -n 2 -m soak
+
+# One after the other, even under -j: they must not share the machine.
+bench:
+	$(MAKE) bench-peers
+	$(MAKE) bench-own
+
+bench-peers: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks.peers $(ARGS)
+	.venv-bench/bin/python -m benchmarks.peers.chart build/peers.json build/peers.png
+
+bench-own: .venv-bench/ready
+	set -e; for name in gather augment filling cold scale; do .venv-bench/bin/python -m benchmarks.$$name; done
+
+.venv-demo/ready .venv-dev/ready: .venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install -q "$(TORCH)"
+	.venv-$*/bin/pip install -q -e ".[$*]"
+	touch $@
+
+.venv-bench/ready: pyproject.toml $(wildcard benchmarks/peers/requirements*.txt)
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install -q "$(TORCH)"
+	.venv-bench/bin/pip install -q -e . -r benchmarks/peers/requirements.txt
+	.venv-bench/bin/pip install -q --no-deps -r benchmarks/peers/requirements-no-deps.txt
+	touch $@
+
+clean:
+	rm -rf .venv-demo .venv-dev .venv-bench build
