@@ -26,7 +26,7 @@ def evict(folder: Path) -> None:
         if str(folder) in line and not line.endswith("lock.mdb"):
             start, stop = (int(address, 16) for address in line.split()[0].split("-"))
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), _MADV_DONTNEED)
-    for path in folder.glob("*/*"):
+    for path in folder.glob("*/*/*"):
         if not path.name.startswith("lock"):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
@@ -52,7 +52,9 @@ def measure(folder: Path, name: str, length: int, side: int, batch_size: int) ->
     contestants: dict[str, Callable[[], object]] = {}
     kinds = (("mmap", "gathered", None), ("mmap", "through workers", tuple), ("lmdb", "gathered", None))
     for backend, how, transform in kinds:
-        dataset = CachedDataset(Noise(length, side), folder, backend=backend, transform=transform, fingerprint=name)
+        dataset = CachedDataset(
+            Noise(length, side), folder / backend, backend=backend, transform=transform, fingerprint=name
+        )
         dataset.warm(1, progress=False)
         contestants.setdefault("plain preadv", functools.partial(plain, dataset.path / "data", order, batch_size))
         loader = DataLoader(dataset, batch_size, sampler=order, num_workers=2)

@@ -11,8 +11,6 @@ from benchmarks.photos import JpegFolder, cut_jpegs
 from benchmarks.timing import consume, race, report
 from worker_cache import CachedDataset, DataLoader
 
-PHOTOS = 2_000
-
 
 def uncached(source: JpegFolder, loader: type[torch.utils.data.DataLoader]) -> None:
     consume(loader(source, 64, shuffle=True, num_workers=2))
@@ -22,9 +20,9 @@ def filling(dataset: CachedDataset) -> None:
     consume(DataLoader(dataset, 64, shuffle=True, num_workers=2))
 
 
-def main() -> None:
+def first_epoch(count: int, size: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        cut_jpegs(folder, PHOTOS, 224)
+        cut_jpegs(folder, count, size)
         source = JpegFolder(folder)
         mmap, lmdb = (CachedDataset(source, backend=backend) for backend in ("mmap", "lmdb"))
         contestants = {
@@ -33,14 +31,19 @@ def main() -> None:
             "filling, mmap": functools.partial(filling, mmap),
             "filling, lmdb": functools.partial(filling, lmdb),
         }
-        seconds = race(contestants, 9, between=lambda: (mmap.clear(), lmdb.clear()))
-        report(f"One epoch over {PHOTOS:,} JPEGs of 224 px, 2 workers", seconds, PHOTOS)
+        seconds = race(contestants, 7, between=lambda: (mmap.clear(), lmdb.clear()))
+        report(f"One epoch over {count:,} JPEGs of {size} px, decoded to 224 px, 2 workers", seconds, count)
+
+
+def warming(count: int, size: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        cut_jpegs(folder, 400, 1024)
-        slow = CachedDataset(JpegFolder(folder))
-        scaling = {f"warm({count})": functools.partial(slow.warm, count, progress=False) for count in (1, 2)}
-        report("warm() over 400 JPEGs of 1024 px", race(scaling, 5, between=slow.clear), 400)
+        cut_jpegs(folder, count, size)
+        dataset = CachedDataset(JpegFolder(folder))
+        scaling = {f"warm({workers})": functools.partial(dataset.warm, workers, progress=False) for workers in (1, 2)}
+        report(f"warm() over {count} JPEGs of {size} px", race(scaling, 5, between=dataset.clear), count)
 
 
 if __name__ == "__main__":
-    main()
+    first_epoch(2_000, 224)
+    first_epoch(640, 448)
+    warming(400, 1024)

@@ -95,9 +95,8 @@ def ranks(folder: str) -> None:
         for process in processes:
             process.join()
         data = sum(each.pss for each in maps if each.path.startswith(folder))
-        print(
-            f"{count} ranks of 2 workers, PSS: cache {data / 1e6:.0f} MB, all else {(sum(each.pss for each in maps) - data) / 1e6:.0f} MB"
-        )
+        rest = sum(each.pss for each in maps) - data
+        print(f"{count} ranks of 2 workers, PSS: cache {data / 1e6:.0f} MB, all else {rest / 1e6:.0f} MB")
 
 
 class Paths(Noise):

@@ -244,7 +244,7 @@ def test_a_counter_that_decoding_keeps_is_not_a_change(tally):
 
 class Flips(Images):
     def __init__(self, draw):
-        super().__init__(200)
+        super().__init__(200, delay=0.001)
         self.draw, self.rng = draw, np.random.default_rng(0)
 
     def __getitem__(self, index):

@@ -171,7 +171,7 @@ def test_warm_under_torchrun(tmp_path):
     (tmp_path / "factory.py").write_text(
         "from support import *\ndef make(): return CachedDataset(Images(40, Tally('tally')), 'cache')"
     )
-    script = "import sys\nfrom worker_cache._cli.main import main\nsys.exit(main(['warm', 'factory:make', '--workers', '1']))"
+    script = "import sys\nfrom worker_cache._cli.main import main\nsys.exit(main(sys.argv[1:]))"
     launcher = [
         "-m",
         "torch.distributed.run",
@@ -184,7 +184,10 @@ def test_warm_under_torchrun(tmp_path):
         "--local-addr",
         "127.0.0.1",
     ]
-    assert python(tmp_path, script, launcher=launcher).stdout.count("40 entries") == 1
+    assert (
+        python(tmp_path, script, "warm", "factory:make", "--workers", 1, launcher=launcher).stdout.count("40 entries")
+        == 1
+    )
     assert len((tmp_path / "tally").read_text().splitlines()) <= 40 + 2 * 8
 
 

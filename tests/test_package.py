@@ -1,4 +1,7 @@
+import subprocess
 import sys
+import zipfile
+from pathlib import Path
 
 import pytest
 from support import Images, python
@@ -7,7 +10,8 @@ import worker_cache
 
 
 def test_the_public_names():
-    names = "CachedDataset CachedIterableDataset cached DataLoader fd_budget prefetch NodeLocalSampler CacheStats Estimate FdBudget"
+    names = "CachedDataset CachedIterableDataset cached DataLoader fd_budget prefetch"
+    names += " NodeLocalSampler CacheStats Estimate FdBudget"
     names += " CacheError CacheWarning StaleCacheWarning FrozenRandomnessWarning CacheFullWarning"
     assert (
         sorted(worker_cache.__all__) == [name for name in dir(worker_cache) if name[0] != "_"] == sorted(names.split())
@@ -51,3 +55,20 @@ def test_other_systems_get_a_clear_error_and_no_import_error(tmp_path, monkeypat
     for make in (worker_cache.CachedDataset, worker_cache.DataLoader):
         with pytest.raises(worker_cache.CacheError, match="Linux only"):
             make(Images())
+
+
+def test_the_built_wheel_runs_the_main_job(tmp_path):
+    pytest.importorskip("hatchling")
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
+    subprocess.run(build, cwd=Path(__file__).parents[1], check=True, timeout=120)
+    with zipfile.ZipFile(next(tmp_path.glob("worker_cache-*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    script = """
+        import worker_cache
+        dataset = worker_cache.CachedDataset(list(range(8)), "cache")
+        dataset.warm(2)
+        print(worker_cache.__file__, next(iter(worker_cache.DataLoader(dataset, 8, num_workers=2))).sum().item())
+    """
+    output = python(tmp_path, script, PYTHONPATH=str(tmp_path / "site")).stdout.split()
+    assert output == [str(tmp_path / "site/worker_cache/__init__.py"), "28"]
+    assert (tmp_path / "site/worker_cache/py.typed").exists()

@@ -76,8 +76,7 @@ def test_a_pass_that_was_cut_short_is_not_replayed_and_leaves_no_pile(backend):
 
 class Failing(Stream):
     def __iter__(self):
-        for sample in super().__iter__():
-            yield sample
+        yield from super().__iter__()
         if os.environ.get("FAIL") == str(get_worker_info().id):
             raise OSError("connection lost")
 

@@ -227,7 +227,8 @@ def test_killing_the_whole_tree_leaves_nothing(tmp_path, method):
         import psutil
         from support import *
         if __name__ == "__main__":
-            for step, batch in enumerate(DataLoader(Images(99, side=64), 4, num_workers=2, multiprocessing_context={method!r})):
+            loader = DataLoader(Images(99, side=64), 4, num_workers=2, multiprocessing_context={method!r})
+            for step, batch in enumerate(loader):
                 if step == 3:
                     for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
                         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -21,7 +21,7 @@ VARIES = "gave two different results for one sample"
 _REPEATS = 2
 _TOO_SLOW_TO_REPEAT = 0.5
 #: Looking at the generators takes 0.1 ms. After the first decodes, do it once in this much decoding.
-_SECONDS_BETWEEN_LOOKS = 0.01
+_SECONDS_BETWEEN_LOOKS = 0.025
 
 
 class Fresh(NamedTuple):

@@ -29,7 +29,8 @@ class Site:
         self.options, self.manifest, self.run = options, manifest, run
         self.root = root or options.cache_dir or temporary.directory(manifest.identity)
         self._lease: temporary.Lease | None = None
-        self._folder: Folder | None = None
+        #: As it was last opened. `folder()` also checks that it is still the right one.
+        self.opened: Folder | None = None
         self._version = -1
         self._retry_at = 0.0
         self.closed = False
@@ -157,17 +158,17 @@ class Site:
         version = self.run.version
         folder = self.open(self.path)
         folder.touch()
-        self._folder, self._version = folder, version
+        self.opened, self._version = folder, version
         return folder
 
     def folder(self) -> Folder | None:
         """The open cache, or None while it cannot be opened."""
-        folder = self._folder
+        folder = self.opened
         if folder is not None and self._version == self.run.version and folder.store.alive():
             return folder
         if self.closed:
             raise CacheError(f"This cache of {self.manifest.name} was closed. Wrap it again to go on reading.")
-        self._folder = None
+        self.opened = None
         if time.monotonic() >= self._retry_at:
             try:
                 return self._open_current()
@@ -208,9 +209,9 @@ class Site:
         self.folder()
 
     def close(self) -> None:
-        if self._folder is not None:
-            self._folder.touch()
-        self.closed, self._folder = True, None
+        if self.opened is not None:
+            self.opened.touch()
+        self.closed, self.opened = True, None
         if self._lease is not None:
             self._lease.release()
 

@@ -9,7 +9,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from worker_cache._datasets import indexing
 from worker_cache._loader.gather_iterator import InlineGatherIterator, ThreadedGatherIterator
-from worker_cache._loader.route import Route, collates_a_cache, could_gather
+from worker_cache._loader.read_ahead import ReadAhead
+from worker_cache._loader.route import Route, cached_in, collates_a_cache, could_gather
 from worker_cache._system.allocator import expect_large_blocks
 from worker_cache._system.support import require_linux
 from worker_cache._transport.collate import ArenaCollate, land
@@ -49,4 +50,5 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if not self.num_workers:
             return super()._get_iterator()
         self.check_worker_number_rationality()
-        return WorkerIterator(variant_of(self, dataset=_Landed(self.dataset)) if collates_a_cache(self) else self)
+        view = variant_of(self, dataset=_Landed(self.dataset)) if collates_a_cache(self) else self
+        return WorkerIterator(view, on_indices=None if cached_in(self.dataset) is None else ReadAhead(self.dataset))

@@ -18,6 +18,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from worker_cache._loader import order
 from worker_cache._loader.order import Indices, as_list
+from worker_cache._loader.read_ahead import ReadAhead
 from worker_cache._loader.route import Reader, Route
 from worker_cache._system import processes
 from worker_cache._transport.workers import WorkerIterator, variant_of
@@ -146,7 +147,7 @@ class ThreadedGatherIterator(_GatherIterator):
             self._loader, batch_sampler=self._rest, generator=torch.Generator(), pin_memory=self._pin_memory
         )
         if self._workers is None:
-            self._workers = WorkerIterator(view, int(self._base_seed))
+            self._workers = WorkerIterator(view, int(self._base_seed), ReadAhead(self._dataset))
         else:
             self._workers._reset(view)
 

@@ -22,13 +22,15 @@ def as_list(indices: Indices) -> list[Any]:
 
 def batches(batch_sampler: Any, started: Iterator[Any]) -> Iterator[Indices]:
     """What `started`, a new iterator of `batch_sampler`, would yield, with the same effect on the generators."""
-    sampler = getattr(batch_sampler, "sampler", None)
-    plain = type(batch_sampler) is BatchSampler and type(sampler) is RandomSampler
-    if plain and sampler is not None and sampler.generator is None and not sampler.replacement:
-        if sampler.num_samples == len(sampler.data_source) and _matches_torch(
-            RandomSampler.__iter__, BatchSampler.__iter__
-        ):
-            return _shuffled(sampler.num_samples, batch_sampler.batch_size, batch_sampler.drop_last)
+    sampler: Any = getattr(batch_sampler, "sampler", None)
+    if (
+        (type(batch_sampler), type(sampler)) == (BatchSampler, RandomSampler)
+        and sampler.generator is None
+        and not sampler.replacement
+        and sampler.num_samples == len(sampler.data_source)
+        and _matches_torch(RandomSampler.__iter__, BatchSampler.__iter__)
+    ):
+        return _shuffled(sampler.num_samples, batch_sampler.batch_size, batch_sampler.drop_last)
     return map(list, started)
 
 

@@ -19,7 +19,7 @@ from worker_cache._datasets.map_style import CachedDataset
 from worker_cache._loader.order import Indices, as_list
 
 
-def _cached_in(dataset: Any) -> CachedDataset[Any] | None:
+def cached_in(dataset: Any) -> CachedDataset[Any] | None:
     """The cached dataset under any subsets, unless a subclass changes how it is read."""
     inner = indexing.unwrap_subsets(dataset)[1]
     if not isinstance(inner, CachedDataset):
@@ -29,14 +29,14 @@ def _cached_in(dataset: Any) -> CachedDataset[Any] | None:
 
 
 def _plain_cached(dataset: Any) -> CachedDataset[Any] | None:
-    cached = _cached_in(dataset)
+    cached = cached_in(dataset)
     return cached if cached is not None and cached.transform is None else None
 
 
 def collates_a_cache(loader: DataLoader[Any]) -> bool:
     """Whether the loader's batches are the default collation of a cached dataset's samples."""
     collates = loader.batch_sampler is not None and loader.collate_fn == default_collate
-    return collates and _cached_in(loader.dataset) is not None
+    return collates and cached_in(loader.dataset) is not None
 
 
 def could_gather(loader: DataLoader[Any]) -> bool:

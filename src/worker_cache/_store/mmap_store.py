@@ -46,10 +46,12 @@ class MmapStore(ForkAware):
         found = self._dense.get_many(keys) if len(keys) >= _BATCH else None
         return found or [self._dense.get(key) if isinstance(key, int) else self._named.get(key) for key in keys]
 
-    def will_need(self, extents: Iterable[Extent]) -> None:
+    def will_need(self, extents: Iterable[Extent | None]) -> None:
         """Ask the disk for all of these records at once, and for nothing else."""
-        for offset, length in extents:
-            self._data.will_need(offset, length)
+        size = self._data.size()
+        for offset, length in filter(None, extents):
+            if offset + length <= size:
+                self._data.will_need(offset, length)
 
     def read(self, keys: Sequence[Key]) -> list[memoryview | None]:
         extents = self.locate(keys)
@@ -61,7 +63,7 @@ class MmapStore(ForkAware):
         # The advice costs a call per record, so give it only while reads really reach the disk.
         before = limits.blocks_read()
         if self._cold and len(keys) > 1:
-            self.will_need(filter(None, extents))
+            self.will_need(extents)
         if len(keys) >= _BATCH and not self._cold and extents[0] and extents[0][1] < _SMALL and size <= _MAPPED_FILE:
             data = self.mapped().data
             records = [e and memoryview(bytearray(data[e[0] : e[0] + e[1]])) for e in extents]

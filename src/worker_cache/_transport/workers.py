@@ -78,10 +78,12 @@ def _reduce_failure(failure: ExceptionWrapper) -> tuple[Any, ...]:
 class WorkerIterator(_MultiProcessingDataLoaderIter):
     _shutdown = True  # until torch's constructor has something to shut down
 
-    def __init__(self, loader: DataLoader[Any], base_seed: int | None = None) -> None:
-        """With `base_seed`, the workers are seeded from that and not from the loader's draw."""
+    def __init__(
+        self, loader: DataLoader[Any], base_seed: int | None = None, on_indices: Callable[[Any], None] | None = None
+    ) -> None:
+        """`base_seed` replaces the loader's own draw. `on_indices` sees each batch of indices before a worker does."""
         ensure_room_for(loader.num_workers)
-        self._seed = base_seed
+        self._seed, self._on_indices = base_seed, on_indices
         self._silent = set(range(loader.num_workers))
         try:
             super().__init__(variant_of(loader, worker_init_fn=_Start(loader.worker_init_fn)))
@@ -117,6 +119,12 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
             raise LoaderError(explanation) from error
         finally:
             run.deliver_warnings()
+
+    def _next_index(self) -> Any:
+        indices = super()._next_index()
+        if self._on_indices is not None:
+            self._on_indices(indices)
+        return indices
 
     def _process_data(self, data: Any, *worker: Any) -> Any:
         if self._silent:
