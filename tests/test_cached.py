@@ -1,5 +1,6 @@
 import dataclasses
 import enum
+import mmap
 import os
 import pickle
 import threading
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support import Made, assert_same, cache_warnings, python
+from test_identity import Archive, archives
 
 from worker_cache import DataLoader, FrozenRandomnessWarning, StaleCacheWarning, cached
 
@@ -147,6 +149,9 @@ def test_an_argument_that_cannot_be_a_key_is_refused_by_name():
     assert keyed("a", threading.Lock()) == keyed("a", lock=threading.Lock()) == "a" and keyed.stats().hits == 1
 
 
+SETTINGS = {"scale": 2}
+
+
 class Reader:
     def __init__(self, scale):
         self.scale, self.epoch, self.calls, self.lock = scale, 0, 0, threading.Lock()
@@ -170,6 +175,49 @@ def test_a_method_is_keyed_by_the_state_that_it_uses(options):
     assert two.read(number=5) == 10 and two.read.stats().misses == 2
     two.scale = 4
     assert two.read(5) == 20
+
+
+def test_bound_methods_and_globals_are_watched(monkeypatch):
+    reader = Reader(2)
+    read, scaled = cached()(reader.read), cached()(lambda number: number * SETTINGS["scale"])
+    assert (read(5), scaled(5)) == (10, 10)
+    reader.scale = 3
+    monkeypatch.setitem(SETTINGS, "scale", 3)
+    assert (read(5), scaled(5)) == (15, 15)
+
+
+def test_instances_that_differ_only_in_a_handle(tmp_path):
+    class Cached(Archive):
+        read = cached()(Archive.__getitem__)
+
+    assert [Cached(path).read(0) for path in archives(tmp_path)] == [b"a", b"a", b"b"]
+    assert Cached.read.stats().hits == 1
+
+    class Video:
+        def __init__(self, value, path=None):
+            self.frames, self.path = mmap.mmap(-1, 1), path
+            self.frames[0] = value
+
+        @cached
+        def read(self):
+            return self.frames[0]
+
+    assert [Video(1, "one.mp4").read(), Video(2, "two.mp4").read()] == [1, 2]
+    with pytest.raises(TypeError, match="open handle"):
+        Video(3).read()
+
+
+def test_a_shared_counter_does_not_split_the_cache():
+    counter = torch.zeros(1).share_memory_()
+
+    @cached(spot_check=False)
+    def load(number):
+        counter.add_(1)
+        return number
+
+    for _ in range(3):
+        list(DataLoader(Made(load), num_workers=1))
+    assert counter.item() == 8
 
 
 def test_recursion_and_private_results(cache_dir):

@@ -1,5 +1,6 @@
 """What no identity can see: source data, changes after wrapping, and randomness."""
 
+import multiprocessing
 import os
 import random
 import time
@@ -42,20 +43,18 @@ def test_changed_source_data_is_caught_before_any_sample_is_served(backend, cach
 class Split(Images):
     """Its samples depend on a handle alone."""
 
-    def __init__(self, path, tally=None):
+    def __init__(self, salt, tally=None):
         super().__init__(24, tally)
-        self.file = open(path)  # noqa: SIM115
+        self.salt = multiprocessing.RawValue("i", salt)
 
     def __getitem__(self, index):
         super().__getitem__(index)
-        return image(index, 8, int(os.pread(self.file.fileno(), 1, 0))), index
+        return image(index, 8, self.salt.value), index
 
 
 @pytest.fixture
-def split(tmp_path, cache_dir, backend, tally):
-    for salt in "01":
-        (tmp_path / salt).write_text(salt)
-    return lambda salt: CachedDataset(Split(tmp_path / str(salt), tally), cache_dir, backend=backend)
+def split(cache_dir, backend, tally):
+    return lambda salt: CachedDataset(Split(salt, tally), cache_dir, backend=backend)
 
 
 def test_two_splits_neither_mix_nor_evict(split, tally, cache_dir):
@@ -203,6 +202,83 @@ def test_a_change_after_wrapping_means_uncached_reads(name, workers):
             assert torch.equal(images, torch.stack([plain[index][0] for index in range(24)]))
     assert len(found) == 1 and f"changed after it was wrapped ({name})" in str(found[0])
     assert dataset.stats().entries == 12
+
+
+SETTINGS = {"offset": 0}
+
+
+class Table(torch.utils.data.Dataset):
+    factor = 1
+
+    def __init__(self, make):
+        self.labels, self.noisy, self.lazy = make([0] * 500), -1, None
+        self.shared = multiprocessing.Value("i")
+
+    def __len__(self):
+        return 500
+
+    def __getitem__(self, index):
+        self.lazy = self.lazy or 1
+        label = int(self.labels[index]) + (index == self.noisy)
+        return label + SETTINGS["offset"] + self.factor + self.shared.value + self.lazy
+
+
+def one_label(make):
+    return lambda dataset, patch: setattr(dataset, "labels", make([0] * 333 + [1] + [0] * 166))
+
+
+def objects(values):
+    return np.array(values, object)
+
+
+def flags(values):
+    return torch.tensor(values, dtype=torch.bool)
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        *((make, one_label(make)) for make in (list, tuple, np.array, objects, flags)),
+        (torch.tensor, lambda dataset, patch: dataset.labels[333].fill_(1)),
+        (list, lambda dataset, patch: patch.setitem(SETTINGS, "offset", 1)),
+        (list, lambda dataset, patch: patch.setattr(Table, "factor", 2)),
+        (list, lambda dataset, patch: setattr(dataset.shared, "value", 1)),
+        (list, lambda dataset, patch: setattr(dataset, "lazy", 2)),
+    ],
+)
+def test_tables_globals_and_shared_values_are_watched(make, change, monkeypatch):
+    dataset = filled(Table(make))
+    before = dataset[333]
+    change(dataset.dataset, monkeypatch)
+    with pytest.warns(StaleCacheWarning, match="changed after it was wrapped"):
+        assert dataset[333] == before + 1
+
+
+def test_an_equal_copy_of_a_table_is_no_change():
+    dataset = filled(Table(list))
+    dataset.labels = list(dataset.labels)
+    assert dataset[0] == 2 and dataset.stats().hits == 1
+
+
+@pytest.mark.parametrize("stored", [0, 100])
+def test_a_changed_dataset_never_adds_to_the_unchanged_ones_cache(cache_dir, stored):
+    for late in (True, False, False):
+        noisy = CachedDataset(Table(list), cache_dir)
+        if late:
+            noisy.warm(0, indices=range(stored), progress=False)
+        noisy.noisy = 333
+        noisy.warm(2, progress=False)
+        assert noisy[333] == 3
+    assert noisy.stats().hits == 1 and CachedDataset(Table(list), cache_dir)[333] == 2
+
+
+def test_a_tensor_that_moves_to_shared_memory():
+    def run():
+        dataset = filled(torch.utils.data.TensorDataset(torch.ones(8, 3, 256, 256)))
+        dataset.tensors[0].share_memory_()  # as pickling for a spawned worker does
+        return dataset[0][0].sum().item(), dataset.stats().hits
+
+    assert Child(run).result() == (3 * 256 * 256, 1)
 
 
 def test_a_change_reaches_spawned_workers_and_can_be_undone():

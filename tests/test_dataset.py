@@ -80,6 +80,13 @@ def test_the_transform_runs_on_every_read_and_is_not_stored():
     assert not dataset[0].any()
 
 
+def test_setting_a_transform_over_the_datasets_own_is_warned_of():
+    inner = Images()
+    inner.transform = len
+    with pytest.warns(match="does not replace it"):
+        CachedDataset(inner).transform = repr
+
+
 class Batched(Images):
     def __getitems__(self, indices):
         raise AssertionError("the cache was bypassed")
@@ -157,6 +164,9 @@ def test_subsets_share_their_parents_cache(cache_dir, tally):
     assert first.path == second.path and first.stats().complete and not second.stats().complete
     assert [second[i][1] for i in (0, 1, -1)] == [5, 3, 0]
     assert tally.take() == [1, 3, 5, 0]
+    first.dataset.dataset = Images()
+    with pytest.raises(CacheError, match="replaced"):
+        first[0]
 
 
 def test_inside_a_concatenation():

@@ -2,9 +2,11 @@
 
 import importlib
 import itertools
+import multiprocessing
 import sys
 import textwrap
 import uuid
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 import torch
 from support import Images, Made, cache_warnings, python
 
-from worker_cache import CachedDataset, StaleCacheWarning
+from worker_cache import CachedDataset, DataLoader, StaleCacheWarning
 
 HELPERS = """
 import functools
@@ -271,6 +273,75 @@ def test_installed_packages_count_by_version(cache_dir, monkeypatch):
     monkeypatch.setattr(np, "__version__", "99.0")
     with pytest.warns(StaleCacheWarning, match="package numpy changed from .* to 99.0"):
         CachedDataset(Images(), cache_dir)
+
+
+CALLS, LOG = 0, []
+
+
+class Counting(Images):
+    reads = 0
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.shared, self.value = 0, torch.zeros(24).share_memory_(), multiprocessing.Value("i")
+
+    def __getitem__(self, index):
+        global CALLS
+        CALLS += 1
+        LOG.append(index)
+        Counting.reads += 1
+        self.calls += 1
+        self.shared[index] += 1
+        with self.value.get_lock():
+            self.value.value += 1
+        return index
+
+
+def test_counters_and_logs_are_not_state(cache_dir):
+    dataset = Counting()
+    for hits in (0, 24):
+        wrapped = CachedDataset(dataset, cache_dir)
+        list(DataLoader(wrapped, num_workers=hits // 12))
+        assert wrapped.stats().hits == hits
+
+
+def test_a_list_that_only_an_installed_base_class_reads_is_state():
+    class Growing(torch.utils.data.StackDataset):
+        def grow(self, part):
+            self.datasets.append(part)
+
+    assert CachedDataset(Growing([1])).path.name != CachedDataset(Growing([2])).path.name
+
+
+class Archive:
+    def __init__(self, path):
+        self.archive = zipfile.ZipFile(path)
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return self.archive.read("member")
+
+
+def archives(folder):
+    for name in "ab":
+        with zipfile.ZipFile(folder / name, "w") as archive:
+            archive.writestr("member", name)
+    return [folder / name for name in "aab"]
+
+
+def test_a_handle_that_decoding_reads_stands_for_its_file(tmp_path):
+    first, again, other = (CachedDataset(Archive(path)).path.name for path in archives(tmp_path))
+    assert first == again != other
+
+
+def test_unusual_datasets_can_be_wrapped():
+    class Forwarding(Images):
+        def __getattr__(self, name):
+            return {}[name]
+
+    assert CachedDataset(Forwarding())[0][1] == CachedDataset(holding(torch.nn.LazyLinear(2)))[0][1] == 0
 
 
 def test_credentials_stay_out_of_the_manifest(cache_dir):

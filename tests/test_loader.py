@@ -161,6 +161,8 @@ def test_the_arguments_are_torchs_and_wrapping_is_idempotent():
     assert DataLoader(Images(), collate_fn=first.collate_fn).collate_fn is first.collate_fn
     nested = DataLoader(Images(2), num_workers=1, collate_fn=lambda samples: len(first.collate_fn(samples)))
     assert list(nested) == [1, 1]
+    inside_a_worker = Made(lambda i: [batch.tolist() for batch in DataLoader(range(2), batch_size=2)], 1)
+    assert list(DataLoader(inside_a_worker, batch_size=None, num_workers=1)) == [[[0, 1]]]
 
 
 @pytest.fixture

@@ -161,6 +161,32 @@ def test_damage_in_a_replay_loses_and_repeats_nothing(backend, shuffle):
     assert sorted(epoch(DataLoader(stream))) == list(range(60)) and stream.stats().misses == misses
 
 
+def test_a_stream_that_grows_is_recorded_again(tmp_path):
+    (tmp_path / "list").write_text("")
+    stream = CachedIterableDataset(Stream(10), source_files=tmp_path / "list")
+    list(stream)
+    stream.length = 20
+    with pytest.warns(StaleCacheWarning, match="reads length"):
+        assert epoch(DataLoader(stream)) == ALL
+    (tmp_path / "list").write_text("more")
+    with pytest.warns(StaleCacheWarning, match="source file"):
+        list(stream)
+    assert epoch(DataLoader(stream)) == ALL and stream.stats().hits == 20
+
+
+def test_ranks_that_are_dealt_other_samples_each_epoch_lose_none(cache_dir, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    streams = [CachedIterableDataset(Stream(), cache_dir) for _ in range(2)]
+    with cache_warnings():
+        for number in range(8):
+            served = []
+            for rank, stream in enumerate(streams):
+                monkeypatch.setenv("RANK", str(rank))
+                stream.epoch = number
+                served += epoch(DataLoader(stream))
+            assert sorted(served) == ALL
+
+
 def test_clear_and_two_live_passes():
     stream = CachedIterableDataset(Stream())
     assert [(a[1], b[1]) for a, b in zip(stream, stream, strict=True)] == [(index, index) for index in ALL]

@@ -157,7 +157,7 @@ class Cache:
         self, source: Source, access: Access | None, key: Key, argument: Any, unreadable: Record | None, strict: bool
     ) -> Any:
         stamp = source.stamp(argument)  # before decoding, so that a change meanwhile is seen later
-        storing = access is not None and access.folder.locks is not None and not self.budget.resting()
+        storing = access is not None and access.may_write and not self.budget.resting()
         sample = self.decoder.miss(source, argument) if storing else self.decoder.call(source, argument)
         try:
             # A miss goes through the codec too, so that it cannot differ from a hit.
@@ -189,7 +189,7 @@ class Cache:
             except FAULTS as error:
                 self.site.report(error)
             renewed = self.trust.access(source)
-            if renewed is None or renewed.state.read != access.state.read:
+            if renewed is None or not renewed.may_write or renewed.state.read != access.state.read:
                 return
             access = renewed
 

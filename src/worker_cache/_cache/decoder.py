@@ -36,7 +36,6 @@ class Decoder:
         self._site, self._run = site, site.run
         self._credit = 16 * _SECONDS_BETWEEN_LOOKS
         self._slowest = 0.0
-        self._working: set[str] = set()
 
     def call(self, source: Source, argument: Any) -> Any:
         """The user's code and nothing else. Its errors pass through."""
@@ -49,9 +48,6 @@ class Decoder:
             if seconds > max(2 * self._slowest, 0.1):
                 self._slowest = seconds
                 self._run.set("slowest", max(self._run.get("slowest"), int(1000 * seconds)))
-            for path in source.watch.working - self._working:
-                self._working.add(path)
-                self._run.set(("working", path), 1)
 
     def patience(self) -> float:
         """How long to wait for another process's decode before taking it for stalled."""

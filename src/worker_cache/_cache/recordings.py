@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from worker_cache._errors import DamageError
 from worker_cache._store.protocol import Store
 
 END = b"\xff" * 16
+_ORIGIN = struct.Struct("<QQ")
 
 
 class Shard(NamedTuple):
@@ -35,10 +37,22 @@ class Ending(NamedTuple):
     #: Stands for one pass over the stream. Recordings of different passes may overlap, so they are never mixed.
     take: int
     samples: int
+    #: Digests of how the stream had been changed since its wrapping, and of its source files.
+    state: int
+    files: int
 
 
 def end_mark(seed: int, ending: Ending) -> bytearray:
-    return record.pack(END, b"", [], seed=seed, stamp=ending.samples, writer=ending.take, label=b"", method=None)[0]
+    return record.pack(
+        END,
+        b"",
+        [],
+        seed=seed,
+        stamp=ending.samples,
+        writer=ending.take,
+        label=_ORIGIN.pack(ending.state, ending.files),
+        method=None,
+    )[0]
 
 
 def read_ending(store: Store, seed: int) -> Ending | None:
@@ -47,9 +61,9 @@ def read_ending(store: Store, seed: int) -> Ending | None:
     if raw is None:
         return None
     mark = record.parse(raw, END, seed)
-    if len(store.dense_keys()) != mark.stamp:
+    if len(store.dense_keys()) != mark.stamp or len(mark.label) != _ORIGIN.size:
         raise DamageError("a recording has lost samples")
-    return Ending(mark.writer, mark.stamp)
+    return Ending(mark.writer, mark.stamp, *_ORIGIN.unpack(mark.label))
 
 
 def common_take(endings: Iterable[Ending | None]) -> int:

@@ -18,6 +18,7 @@ from worker_cache._errors import CacheError, CacheFullWarning, CacheWarning, Sta
 from worker_cache._system import processes, space
 from worker_cache._system.memfiles import Address
 
+_APART = 10**12
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
 _NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ELOOP)
 
@@ -134,7 +135,20 @@ class Site:
             return []
         ours = (number or "1" for stem, _, number in names if stem == self.manifest.folder_name)
         found = [int(number) - 1 for number in ours if number.isdigit()]
-        return sorted(found, key=lambda variant: -folders.last_used(self.path_of(variant)))
+        usual = [variant for variant in found if variant < _APART]
+        return sorted(
+            usual or (found if self.options.read_only else ()),
+            key=lambda variant: -folders.last_used(self.path_of(variant)),
+        )
+
+    @staticmethod
+    def apart(state: int) -> int:
+        """The variant of a dataset that was changed between its wrapping and its first read."""
+        return _APART + state % 10**12
+
+    @staticmethod
+    def is_apart(path: Path) -> bool:
+        return int(path.name.partition(".")[2] or 0) > _APART
 
     def switch(self, variant: int) -> None:
         """Move the whole run to another variant."""

@@ -67,6 +67,7 @@ class Pass:
         self._cache, self._site, self._run = cache, cache.site, cache.site.run
         self._source, self._start, self._shard = source, start, shard
         self._state = state_of(source, self._site)
+        self._files = source.stamp(None)
         self._live: Iterator[Any] | None = None
         self._site.folder()
         # The first worker to arrive decides for all. One that replayed beside one that did not could repeat samples.
@@ -92,10 +93,18 @@ class Pass:
 
     def _plan(self) -> int:
         """The take to replay, or _RECORD or _LIVE."""
-        take = recordings.common_take(ending_of(self._cache, shard) for shard in self._shard.siblings())
-        state, options = self._state, self._site.options
-        if not take:
+        endings = [ending_of(self._cache, shard) for shard in self._shard.siblings()]
+        take, state, options = recordings.common_take(endings), self._state, self._site.options
+        if not take or endings[0] is None:
             return _LIVE if self._run.get("stream too long") else _RECORD
+        if self._source.files is not None and endings[0].files != self._files:
+            self._run.warn(
+                "source", StaleCacheWarning, f"A source file of {self._source.name} has changed. It is recorded again."
+            )
+            return _RECORD
+        if endings[0].state != state.read and not self._may_only_reorder():
+            self._warn_stale("stale", f"reads {state.names or 'state'}, which has changed, so it is recorded again")
+            return _RECORD
         trusted = self._run.get(self._trust(take, state)) or self._run.get(("reorders", take, state.names))
         if trusted or not (options.spot_check or state.read):
             return take
@@ -110,6 +119,14 @@ class Pass:
         cause = f" after a change to {state.names}" if state.names else ""
         self._warn_stale("stale", f"yields other samples than were recorded{cause}, so it is recorded again")
         return _RECORD
+
+    def _may_only_reorder(self) -> bool:
+        """Whether a few samples may vouch for the change. They cannot show that a stream got longer or was filtered.
+
+        So only the epoch may have changed, and only on a single rank: one of several may be dealt other samples.
+        """
+        changed = [path for path, change in self._source.watch.changes().items() if change.is_read]
+        return self._shard.ranks == 1 and bool(changed) and all("epoch" in path.lower() for path in changed)
 
     def _warn_stale(self, topic: str, what: str) -> None:
         cure = "If it is meant to differ between epochs, put @cached on its slow step instead."
@@ -233,7 +250,9 @@ class Pass:
                 count += 1
                 self._run.count(0, 1)
                 yield sample
-            mark = recordings.end_mark(self._site.manifest.seed, Ending(self._take, count))
+            mark = recordings.end_mark(
+                self._site.manifest.seed, Ending(self._take, count, self._state.read, self._files)
+            )
             if folder is not None and self._write(folder, recordings.END, mark):
                 self._run.set(self._trust(self._take, self._state), 1)
 

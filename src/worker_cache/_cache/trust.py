@@ -46,6 +46,8 @@ class State(NamedTuple):
     #: A digest of the names of the others, which are checked once, whatever values they go on to take.
     unread: int
     names: str
+    #: A table that decoding reads has changed, which a few samples cannot vouch for.
+    is_beyond_checks: bool
 
 
 class Access(NamedTuple):
@@ -53,6 +55,8 @@ class Access(NamedTuple):
     state: State
     verdict: Verdict
     writer: int
+    #: A changed dataset may differ in samples that no check saw, so it never adds to the unchanged one's folder.
+    may_write: bool
 
 
 def _digest(value: object) -> int:
@@ -60,12 +64,11 @@ def _digest(value: object) -> int:
 
 
 def state_of(source: Source, site: Site) -> State:
-    watch = source.watch
-    changes = sorted(pair for pair in watch.changes().items() if not site.run.get(("working", pair[0])))
-    read = [(path, digest) for path, digest in changes if watch.is_read(path)]
-    unread = [path for path, _ in changes if not watch.is_read(path)] if site.options.spot_check else []
+    changes = sorted(source.watch.changes().items())
+    read = [(path, change.digest) for path, change in changes if change.is_read]
+    unread = [path for path, change in changes if not change.is_read] if site.options.spot_check else []
     names = ", ".join(([path or "its contents" for path, _ in read] or unread)[:4])
-    return State(_digest(read), _digest(unread), names)
+    return State(_digest(read), _digest(unread), names, any(change.is_table for _, change in changes))
 
 
 class Trust:
@@ -102,15 +105,22 @@ class Trust:
 
     def _access(self, folder: Folder, state: State) -> Access:
         verdict = Verdict(self._run.get(("verdict", folder.generation, state[:2])))
-        if not self._site.options.spot_check and not state.read and not self._run.get("changed state wrote"):
+        is_apart = self._site.is_apart(folder.path)
+        if not (self._site.options.spot_check or state.read or is_apart):
             verdict = Verdict.SETTLED
-        return Access(folder, state, verdict, _digest((self._run.address.name, state.read, state.unread)))
+            self._use(state)
+        writer = _digest((self._run.address.name, state.read, state.unread))
+        return Access(folder, state, verdict, writer, folder.locks is not None and (is_apart or not state.read))
+
+    def _use(self, state: State) -> None:
+        if not self._run.get("in use"):
+            self._run.set("in use", _digest(state[:2]) >> 1)
 
     def _decide(self, access: Access, verdict: Verdict) -> Access:
         verdict = max(verdict, self._access(access.folder, access.state).verdict)
         self._run.set(("verdict", access.folder.generation, access.state[:2]), verdict)
         if verdict != Verdict.REJECTED:
-            self._run.set("in use", self._run.get("in use") or _digest(access.state[:2]) >> 1)
+            self._use(access.state)
         return access._replace(verdict=verdict)
 
     def access(self, source: Source, *, settle: bool = False) -> Access | None:
@@ -152,10 +162,16 @@ class Trust:
     ) -> Access | None:
         """Find the variant that agrees with the dataset, starting with the current one."""
         site, state = self._site, access.state
+        if state.read and not self._run.get("in use") and self._starts_apart(access):
+            moved = self.known(source)
+            return moved and self._admit(source, moved, check, failed, settle)
+        if state.is_beyond_checks and not (self._is_first_state(state) and site.variant == site.apart(state.read)):
+            self._warn_changed(state, "which a few samples cannot vouch for")
+            return self._decide(access, Verdict.REJECTED)
         if not self._checks_due(access):
             return self._out_of_checks(source, access)
-        current = site.variant
-        others = [each for each in site.variants() if each != current] if self._is_first_state(state) else []
+        current, may_move = site.variant, self._is_first_state(state) and not site.is_apart(site.path)
+        others = [each for each in site.variants() if each != current] if may_move else []
         empty = None
         for variant in (current, *others):
             try:
@@ -181,6 +197,26 @@ class Trust:
             return self.known(source)
         return self._start_afresh(source, access, failed, empty)
 
+    def _starts_apart(self, access: Access) -> bool:
+        """Move a dataset that changed before its first read to a folder of its own, unless it has nothing to add."""
+        site, own = self._site, self._site.apart(access.state.read)
+        exists = site.path_of(own).exists()
+        if site.is_apart(site.path) or (site.options.read_only and not exists):
+            return False
+        with contextlib.suppress(OSError, DamageError):
+            complete = len(access.folder.store.dense_keys()) == site.manifest.length
+            if complete and not exists and not access.state.is_beyond_checks:
+                return False
+        site.switch(own)
+        return True
+
+    def _warn_changed(self, state: State, evidence: str) -> None:
+        message = (
+            f"The dataset was changed after it was wrapped ({state.names}), {evidence}. Reads are uncached while "
+            "that lasts. Move the step that changes to transform=, or wrap the dataset again after each change."
+        )
+        self._run.warn("changed", StaleCacheWarning, message)
+
     def _keys_to_try(self, access: Access, check: SpotCheck, several: bool) -> list[Key]:
         """Empty if the cache is."""
         store = access.folder.store
@@ -203,11 +239,7 @@ class Trust:
         key, argument, _ = failed.mismatch
         found = f"{source.describe(argument)} now decodes differently from the cache at {site.path} (in {failed.field})"
         if state.read or not self._is_first_state(state):
-            message = (
-                f"The dataset was changed after it was wrapped ({state.names}), and {found}. Reads are uncached while "
-                "that lasts. Move the step that changes to transform=, or wrap the dataset again after each change."
-            )
-            self._run.warn("changed", StaleCacheWarning, message)
+            self._warn_changed(state, f"and {found}")
             return None
         if site.options.read_only:
             self._run.warn("stale", StaleCacheWarning, f"{found}, which is read-only. Reads are uncached.")
@@ -265,8 +297,6 @@ class Trust:
         with folder.locks.holding(FOUNDING_LOCK) as held:
             if not held or len(folder.store.dense_keys()) or folder.store.named_keys():
                 return False
-            if access.state.read:
-                self._run.set("changed state wrote", 1)
             if write():
                 self._decide(access, Verdict.SETTLED)
             return True

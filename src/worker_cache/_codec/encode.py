@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import json
@@ -219,9 +220,10 @@ def attributes(value: object) -> dict[str, Any]:
     for cls in type(value).__mro__:
         if "__slots__" in vars(cls):
             for name, member in vars(cls).items():
-                if type(member).__name__ == "member_descriptor" and hasattr(value, name):
-                    found[name] = member.__get__(value)
-    return {**found, **getattr(value, "__dict__", {})}
+                if type(member).__name__ == "member_descriptor":
+                    with contextlib.suppress(AttributeError):  # not set
+                        found[name] = member.__get__(value)
+    return {**found, **(vars(value) if type(value).__dictoffset__ else {})}
 
 
 def _show(key: object) -> str:

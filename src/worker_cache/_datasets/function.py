@@ -33,19 +33,21 @@ R = TypeVar("R")
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+def _unbound(function: Any) -> Any:
+    return function.__func__ if inspect.ismethod(function) else function
+
+
 class _CallSource(Source):
     """The calls of a function, or of a method on one instance."""
 
     cure = "out of it, to run on its result."
 
-    def __init__(self, function: Any, name: str, files: Callable[..., Any] | None, instance: object = None) -> None:
+    def __init__(self, function: Any, name: str, files: Callable[..., Any] | None, instance: object) -> None:
         self._function, self.name = function, name
         self.files = None if files is None else lambda call: files(*call[0], **call[1])
-        self.watch = Watch(instance)
-        #: Stands for the instance's state in every key.
+        self.watch = Watch(function) if instance is None else Watch(instance, method=_unbound(function))
+        #: Stands in every key for the state of the instance, and for any change to what the function reads.
         self.state = b""
-        #: Attributes of the instance that the method can reach; None for all.
-        self.reached: set[str] | None = None
 
     def decode(self, argument: Call) -> Any:
         return self._function(*argument[0], **argument[1])
@@ -76,8 +78,7 @@ class CachedFunction(ForkAware, Generic[R]):
         self._signature = _signature(function)
         first = next(iter(self._signature.parameters), None)
         self._is_method = first in ("self", "cls")
-        self._plain = _CallSource(function, self._name, files)
-        self._instances: dict[int, _CallSource] = {}
+        self._sources: dict[int, _CallSource] = {}
         self._cache: Cache | None = None
         # A spawned worker runs the decorator again, and finds the parent's run and temporary folder by this label.
         code = getattr(inspect.unwrap(function), "__code__", None)
@@ -97,7 +98,7 @@ class CachedFunction(ForkAware, Generic[R]):
             if self._cache is None:
                 options = self._options
                 if options.fingerprint is None:
-                    parts = function_parts([self._function, self._key])
+                    parts = function_parts([_unbound(self._function), self._key])
                 else:
                     parts = {"fingerprint": options.fingerprint}
                 site = Site(
@@ -118,9 +119,10 @@ class CachedFunction(ForkAware, Generic[R]):
                 raise TypeError(f"{self._name}(): {error}") from None
             bound.apply_defaults()
             named = dict(list(bound.arguments.items())[self._is_method :])
-        source = self._plain
-        if self._is_method and (self._key is None or self._options.fingerprint is None):
+        if self._is_method:
             source = self._source_for(args[0] if args else kwargs[next(iter(self._signature.parameters))])
+        else:
+            source = self._source_for(self._function.__self__ if inspect.ismethod(self._function) else None)
         key = keys.named_key(source.state + b"".join(self._bytes(name, value) for name, value in named.items()))
         return cache.read(source, [key], [(args, kwargs)])[0]  # type: ignore[no-any-return]
 
@@ -135,23 +137,38 @@ class CachedFunction(ForkAware, Generic[R]):
             ) from None
 
     def _source_for(self, instance: object) -> _CallSource:
-        """Instances in the same state share entries, and one whose state changes gets new ones."""
-        source = self._instances.get(id(instance))
+        """Instances in the same state share entries. When something that the code reads changes, it gets new ones."""
+        source = self._sources.get(id(instance))
         if source is not None and not (changes := source.watch.changes()):
             return source
         fresh = _CallSource(self._function, self._name, self._files, instance)
+        if source is not None and not any(change.is_read for change in changes.values()):
+            fresh.state = source.state
+        elif source is not None or instance is not None:
+            fresh.state = self._state_of(instance)
         if source is None:
             with contextlib.suppress(TypeError):  # an instance without weak references is kept alive by its watch
-                weakref.finalize(instance, self._instances.pop, id(instance), None).atexit = False
-        elif source.reached is not None and source.reached.isdisjoint(path.partition(".")[0] for path in changes):
-            fresh.state, fresh.reached = source.state, source.reached
-        if not fresh.state:
-            parts, fresh.reached = instance_parts(instance, self._function)
-            if self._options.fingerprint is not None:
-                parts = {label: value for label, value in parts.items() if label.startswith(("attribute ", "contents"))}
-            fresh.state = keys.named_key(json.dumps(parts, sort_keys=True).encode())
-        self._instances[id(instance)] = fresh
+                weakref.finalize(instance, self._sources.pop, id(instance), None).atexit = False
+        self._sources[id(instance)] = fresh
         return fresh
+
+    def _state_of(self, instance: object) -> bytes:
+        fingerprinted = self._options.fingerprint is not None
+        if fingerprinted and (instance is None or self._key is not None):
+            return b""
+        parts, is_blind = (
+            (function_parts(self._function), False)
+            if instance is None
+            else instance_parts(instance, _unbound(self._function))
+        )
+        if is_blind and self._key is None:
+            raise TypeError(
+                f"cannot cache {self._name}: it reads an open handle, and nothing tells one {type(instance).__name__} "
+                "from another. Keep the handle's path in an attribute, or pass key= with the path in it."
+            )
+        if fingerprinted:
+            parts = {label: value for label, value in parts.items() if label.startswith(("attribute ", "contents"))}
+        return keys.named_key(json.dumps(parts, sort_keys=True).encode())
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._is_method = self._is_method or isinstance(self._function, types.FunctionType)

@@ -12,7 +12,7 @@ from torch.utils.data import Subset
 from worker_cache._cache import keys, randomness
 from worker_cache._cache.keys import Index
 from worker_cache._cache.source import Source
-from worker_cache._cache.watch import Watch
+from worker_cache._cache.watch import Changes, Watch
 from worker_cache._store.protocol import MAX_DENSE_KEY, Key
 
 
@@ -48,7 +48,7 @@ def keyed(indices: list[Any], length: int | None) -> tuple[Sequence[Key], list[I
 
 
 class DatasetSource(Source):
-    def __init__(self, dataset: Any, files: Callable[[Any], Any] | None, changes: dict[str, int] | None) -> None:
+    def __init__(self, dataset: Any, files: Callable[[Any], Any] | None, changes: Changes | None) -> None:
         self._dataset = dataset
         self.name = f"{type(dataset).__name__}.__getitem__"
         self.cure = randomness.TO_TRANSFORM.format(wrapper="CachedDataset")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +15,7 @@ from worker_cache._cache.cache import FAULTS
 from worker_cache._cache.options import Options, PathLike, require_choice
 from worker_cache._cache.recordings import Shard
 from worker_cache._cache.source import Source
-from worker_cache._cache.watch import Watch
+from worker_cache._cache.watch import Changes, Watch
 from worker_cache._datasets import ranks
 from worker_cache._datasets.wrapper import Wrapper
 from worker_cache._errors import CacheWarning
@@ -27,11 +27,11 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class _StreamSource(Source):
-    def __init__(self, dataset: Any, changes: dict[str, int] | None) -> None:
+    def __init__(self, dataset: Any, files: Any, changes: Changes | None) -> None:
         self.name = f"{type(dataset).__name__}.__iter__"
         self.cure = randomness.TO_TRANSFORM.format(wrapper="CachedIterableDataset") + _OTHER_CURES
         self.watch = Watch(dataset, changes)
-        self.files = None
+        self.files = None if files is None else lambda _: files() if callable(files) else files
 
     def decode(self, argument: Iterator[Any]) -> Any:
         return next(argument)
@@ -42,6 +42,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
 
     The stream shards itself by worker and rank, as it would without a cache, and each shard is recorded apart.
     A replay keeps the recorded order, unless `shuffle` is set: then each worker replays its shard in a new order.
+    `source_files` is a path, several, or a function that lists them: when one changes, the stream is recorded again.
     The other arguments are those of `CachedDataset`.
     """
 
@@ -60,6 +61,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         max_size: int | float | str | None = None,
         compression: str | None = None,
         fingerprint: str | None = None,
+        source_files: PathLike | Sequence[PathLike] | Callable[[], Any] | None = None,
         spot_check: bool = True,
         sharing: str | None = "auto",
         allow_pickle: bool = False,
@@ -77,10 +79,19 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
             )
         if isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset):
             raise TypeError(f"a {name} can be read only once. Put the loop in the __iter__ of an IterableDataset.")
-        self._wrap(dataset, options, transform=transform, _sharing=sharing, _shuffle=shuffle, _passes=0, _rank=None)
+        self._wrap(
+            dataset,
+            options,
+            transform=transform,
+            _sharing=sharing,
+            _files=source_files,
+            _shuffle=shuffle,
+            _passes=0,
+            _rank=None,
+        )
 
-    def _new_source(self, changes: dict[str, int] | None) -> tuple[Source, str, Any]:
-        return _StreamSource(self.dataset, changes), "stream", self.dataset
+    def _new_source(self, changes: Changes | None) -> tuple[Source, str, Any]:
+        return _StreamSource(self.dataset, self._files, changes), "stream", self.dataset
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.

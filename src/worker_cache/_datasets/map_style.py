@@ -11,9 +11,11 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 from worker_cache._cache.options import Options, PathLike, require_callable
 from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats, Estimate
+from worker_cache._cache.watch import Changes
 from worker_cache._datasets import indexing, warming
 from worker_cache._datasets.jobs import WorkerSetup, run_one
 from worker_cache._datasets.wrapper import Wrapper, length_of
+from worker_cache._errors import CacheError
 from worker_cache._store.protocol import Key
 from worker_cache._transport.sharing import guard_worker
 
@@ -43,6 +45,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
     """
 
     _subsets: list[Subset[Any]]
+    _inner: Any
 
     def __init__(
         self,
@@ -67,11 +70,17 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         require_callable("source_files", source_files)
         self._wrap(dataset, options, transform=transform, _sharing=sharing, _files=source_files)
 
-    def _new_source(self, changes: dict[str, int] | None) -> tuple[Source, str, Any]:
-        vars(self)["_subsets"], inner = indexing.unwrap_subsets(self.dataset)
+    def _new_source(self, changes: Changes | None) -> tuple[Source, str, Any]:
+        subsets, inner = indexing.unwrap_subsets(self.dataset)
+        vars(self).update(_subsets=subsets, _inner=inner)
         return indexing.DatasetSource(inner, self._files, changes), "dataset", inner
 
+    def _require_same_parent(self) -> None:
+        if self._subsets and indexing.unwrap_subsets(self.dataset)[1] is not self._inner:
+            raise CacheError("the dataset under a wrapped Subset was replaced. Wrap the Subset again.")
+
     def _keyed(self, indices: Iterable[Any]) -> tuple[Sequence[Key], list[Any]]:
+        self._require_same_parent()
         return indexing.keyed(indexing.through(self._subsets, indices), self._cache.site.manifest.length)
 
     def _stored(self, indices: Iterable[Any]) -> list[Any]:

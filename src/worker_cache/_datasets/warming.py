@@ -64,7 +64,7 @@ def warm(dataset: CachedDataset[Any], setup: WorkerSetup, indices: Iterable[Any]
         raise CacheError(f"cannot warm {dataset.path}: it was opened with read_only=True.")
     wanted = _all_indices(dataset) if indices is None else list(indices)
     known = cache.trust.known(dataset._source)
-    settled = known is not None and known.verdict == Verdict.SETTLED
+    settled = known is not None and known.verdict == Verdict.SETTLED and setup.worker_init_fn is None
     has_entries = cache.site.variants()[1:] or dataset._measure()[0]
     # The check comes first, because it may move the dataset to another folder.
     if not settled and has_entries and not run_one(dataset, setup, settle):
@@ -151,7 +151,8 @@ def _fill(indices: list[Any], wait: bool, dataset: CachedDataset[Any]) -> _Repor
         for index in indices:
             try:
                 (key,), (argument,) = dataset._keyed([index])
-                if cache.budget.resting() or cache.trust.access(source) is None:
+                access = cache.trust.access(source)
+                if cache.budget.resting() or access is None or not access.may_write:
                     return _Report(done, busy, time.monotonic() - start, stop=True)
                 if cache.fill(source, key, argument, wait=wait):
                     done += 1

@@ -15,6 +15,8 @@ from worker_cache._cache.run import Run
 from worker_cache._cache.site import Site
 from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats
+from worker_cache._cache.watch import Changes
+from worker_cache._errors import CacheWarning
 from worker_cache._transport.sharing import STRATEGIES
 
 W = TypeVar("W", bound="Wrapper")
@@ -45,7 +47,7 @@ class Wrapper:
         vars(self).update(own, dataset=dataset, _options=options, _final_stats=None)
         self._attach(None, None)
 
-    def _new_source(self, changes: dict[str, int] | None) -> tuple[Source, str, Any]:
+    def _new_source(self, changes: Changes | None) -> tuple[Source, str, Any]:
         """The source, the kind of cache, and the dataset whose identity counts."""
         raise NotImplementedError
 
@@ -53,7 +55,7 @@ class Wrapper:
         """Entries, size and completeness."""
         raise NotImplementedError
 
-    def _attach(self, site: Site | None, changes: dict[str, int] | None) -> None:
+    def _attach(self, site: Site | None, changes: Changes | None) -> None:
         source, kind, dataset = self._new_source(changes)
         if site is None:
             options = self._options
@@ -86,6 +88,12 @@ class Wrapper:
             raise AttributeError("the dataset of a cache cannot be replaced. Wrap the new one instead.")
         if name == "transform":
             require_callable(name, value)
+            if self.transform is None and value is not None and getattr(self.dataset, name, None) is not None:
+                message = (
+                    "This sets the cache's transform, which runs after the wrapped dataset's own transform "
+                    "and does not replace it. Give the dataset only the repeatable steps before wrapping it."
+                )
+                self._cache.site.run.warn("two transforms", CacheWarning, message)
         if self._owns(name):
             object.__setattr__(self, name, value)
         else:

@@ -110,6 +110,7 @@ class Reader:
 
     def __init__(self, dataset: Any, cached: CachedDataset[Any], gather: Gather, folder: Folder) -> None:
         self._cached, self._gather, self._folder = cached, gather, folder
+        cached._require_same_parent()
         self._outer = indexing.unwrap_subsets(dataset)[0]
         self._subsets = [*self._outer, *cached._subsets]
         self._length = cached._cache.site.manifest.length or 0

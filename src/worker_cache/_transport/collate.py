@@ -25,6 +25,7 @@ from worker_cache._transport.landing import Landing
 
 #: Below this many bytes, the queue's pipe is the faster way.
 _SMALL = 16 << 10
+_CALLERS = ("fetch", "_worker_loop")
 
 
 class Parcel:
@@ -66,8 +67,8 @@ class ArenaCollate:
         return repr(self.__wrapped__)
 
     def __call__(self, samples: Any) -> Any:
-        # Only torch's fetcher hands the result straight to the queue. Any other caller wants the batch itself.
-        if get_worker_info() is None or not sys._getframe(1).f_globals.get("__name__", "").endswith("._utils.fetch"):
+        # Only the fetcher of torch's worker loop hands the result straight to the queue. Others want the batch itself.
+        if get_worker_info() is None or (sys._getframe(1).f_code.co_name, sys._getframe(2).f_code.co_name) != _CALLERS:
             return self.__wrapped__(samples)
         landing = samples if isinstance(samples, Landing) else None
         slot = prepare_worker(os.getpid()).free_slot() if landing is None else landing.slot

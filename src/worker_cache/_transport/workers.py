@@ -121,7 +121,7 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
             run.deliver_warnings()
 
     def _next_index(self) -> Any:
-        indices = super()._next_index()
+        indices = super()._next_index()  # type: ignore[no-untyped-call]
         if self._on_indices is not None:
             self._on_indices(indices)
         return indices

@@ -6,30 +6,43 @@ This reads the bytecode that will run. Source may have been edited since the imp
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import dis
+import functools
 import hashlib
 import inspect
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 _PADDING = {"NOP", "EXTENDED_ARG", "CACHE", "RESUME", "NOT_TAKEN"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _CALLING_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
+_LOADS_VARIABLE = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF")
+_ONLY_ADDS = {"append", "appendleft", "extend", "add_", "get_lock"}
+_OPERANDS = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_DEREF")
 
 
-class Summary(NamedTuple):
+@dataclasses.dataclass
+class Summary:
     #: The same whatever the comments, docstrings, line breaks and names of local variables.
-    digest: bytes
-    #: Attribute names, and strings that could be ones.
-    names: set[str]
-    globals: set[str]
+    digest: bytes = b""
+    #: Attributes that are read, and strings that could name one.
+    names: set[str] = dataclasses.field(default_factory=set)
+    #: Globals and variables of the closure that are read.
+    variables: set[str] = dataclasses.field(default_factory=set)
+    #: Attributes and variables that are assigned.
+    written: set[str] = dataclasses.field(default_factory=set)
+    #: Those that are added to. One that is never read as well is a counter or a log.
+    counted: set[str] = dataclasses.field(default_factory=set)
     #: Modules imported inside the code, with their leading dots, and the names taken from each.
-    imports: list[tuple[str, tuple[str, ...]]]
+    imports: list[tuple[str, tuple[str, ...]]] = dataclasses.field(default_factory=list)
 
 
+@functools.lru_cache(maxsize=4096)
 def summarize(code: CodeType) -> Summary:
-    summary = Summary(b"", set(), set(), [])
-    return summary._replace(digest=_digest(code, summary))
+    summary = Summary()
+    summary.digest = _digest(code, summary)
+    return summary
 
 
 def _digest(code: CodeType, found: Summary) -> bytes:
@@ -52,12 +65,7 @@ def _digest(code: CodeType, found: Summary) -> bytes:
             meaning.extend((verb, local.get(each, each)) for verb, each in zip(verbs, variables, strict=False))
         else:
             meaning.append((name, repr(value)))
-            if name in ("LOAD_GLOBAL", "LOAD_NAME"):
-                found.globals.add(value)
-            elif name == "IMPORT_NAME":
-                found.imports.append(("." * steps[place - 2].argval + value, steps[place - 1].argval or ()))
-            elif step.opcode in dis.hasname:
-                found.names.add(value)
+            _note_use(steps, place, found)
     # A `try` leaves no instruction since Python 3.11, only a row in this table.
     handlers = {
         (covered, bisect.bisect_left(offsets, row.target))
@@ -65,6 +73,56 @@ def _digest(code: CodeType, found: Summary) -> bytes:
         for covered in range(bisect.bisect_left(offsets, row.start), bisect.bisect_left(offsets, row.end))
     }
     return hashlib.blake2b(ascii([meaning, sorted(handlers)]).encode(), digest_size=16).digest()
+
+
+def _note_use(steps: list[dis.Instruction], place: int, found: Summary) -> None:
+    name, value = steps[place].opname, steps[place].argval
+    if name == "IMPORT_NAME":
+        found.imports.append(("." * steps[place - 2].argval + value, steps[place - 1].argval or ()))
+    elif name not in _LOADS_VARIABLE and name != "STORE_DEREF" and steps[place].opcode not in dis.hasname:
+        return
+    elif name.startswith(("STORE", "DELETE")):
+        found.written.add(value)
+    elif _only_adds(steps, place):
+        found.counted.add(value)
+    elif name not in _LOADS_VARIABLE:
+        found.names.add(value)
+    elif value != "getattr" or not _is_literal_lookup(steps[place + 1 : place + 6]):
+        found.variables.add(value)
+
+
+def _is_literal_lookup(after: list[dis.Instruction]) -> bool:
+    """`getattr(x, "name")`, which is no more than `x.name`."""
+    steps = [step for step in after if step.opname not in ("PUSH_NULL", "LOAD_ATTR")]
+    return (
+        len(steps) > 2
+        and steps[1].opname == "LOAD_CONST"
+        and steps[2].opname.startswith(("LOAD_CONST", "CALL", "PRECALL"))
+    )
+
+
+def _only_adds(steps: list[dis.Instruction], place: int) -> bool:
+    """Whether this load is the `x` of `x += 1`, `x.n += 1`, `x[i] += 1` or `x.append(i)`."""
+
+    def copies(at: int, depth: int) -> bool:
+        step = steps[min(at, len(steps) - 1)]
+        return (step.opname, step.arg) == ("COPY", depth) or step.opname == ("DUP_TOP", "DUP_TOP_TWO")[depth - 1]
+
+    own, after = steps[place], steps[place + 1 : place + 4]
+    if len(after) < 3:
+        return False
+    if own.opname == "LOAD_ATTR" and copies(place - 1, 1):
+        return True
+    if after[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and after[0].argval in _ONLY_ADDS:
+        # A module's function of that name, such as `np.append`, is no such thing, but its result is used.
+        calls = (at for at in range(place + 2, len(steps) - 1) if steps[at].opname in ("CALL", "CALL_METHOD"))
+        return any(steps[at + 1].opname in ("POP_TOP", "BEFORE_WITH", "SETUP_WITH") for at in list(calls)[:1])
+    if copies(place + 1, 1) and after[1].opname == "LOAD_ATTR":
+        return True
+    if not after[0].opname.startswith(_OPERANDS):
+        return False
+    in_place = after[1].opname == "INPLACE_ADD" or after[1].argrepr == "+="
+    return copies(place + 2, 2) or (in_place and after[2].opname.startswith("STORE") and after[2].argval == own.argval)
 
 
 def _constant(value: Any, found: Summary) -> Any:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
 import io
+import os
 import sys
 import sysconfig
 import types
@@ -13,11 +15,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 _MAIN = ("__main__", "__mp_main__")
-_HANDLE_PACKAGES = {
-    *("logging", "loguru", "structlog", "tqdm"),
+_SERVICE_PACKAGES = {
+    *("_ctypes", "tempfile", "logging", "loguru", "structlog", "tqdm"),
     *("threading", "_thread", "multiprocessing", "concurrent", "asyncio", "queue", "_queue", "subprocess", "filelock"),
-    *("socket", "_socket", "sqlite3", "mmap", "_ctypes", "weakref", "tempfile", "zipfile", "tarfile"),
 }
+_HANDLE_PACKAGES = {*_SERVICE_PACKAGES, "socket", "_socket", "sqlite3", "mmap", "weakref", "zipfile", "tarfile", "h5py"}
 
 
 def _is_installed_file(file: str) -> bool:
@@ -91,6 +93,37 @@ def _is_handle_class(cls: type) -> bool:
     return any(str(base.__module__).partition(".")[0] in _HANDLE_PACKAGES for base in cls.__mro__)
 
 
+def is_service(value: object) -> bool:
+    """Whether a handle is of a kind that no sample is read from, such as a lock, a logger or a file being written."""
+    if isinstance(value, io.IOBase):
+        return value.closed or not value.readable()
+    return any(str(base.__module__).partition(".")[0] in _SERVICE_PACKAGES for base in type(value).__mro__)
+
+
+def file_behind(value: Any) -> str | None:
+    """What an open file, archive, HDF5 object, raster or database reads, if it says."""
+    package = type(value).__module__.partition(".")[0]
+    with contextlib.suppress(Exception):
+        if package == "h5py":
+            return f"{value.file.filename}:{value.name}"
+        if package == "sqlite3":
+            return str(value.execute("PRAGMA database_list").fetchone()[2]) or None
+        if package in ("lmdb", "builtins") and type(value).__name__ == "Environment":
+            return str(value.path())
+        if package in ("_io", "gzip", "zipfile", "tarfile", "rasterio", "soundfile", "av"):
+            name = getattr(value, "filename", None) or value.name
+            return os.fspath(name) if isinstance(name, (str, os.PathLike)) else None
+    return None
+
+
+def own_dict(value: object) -> Mapping[str, Any]:
+    """An object's `__dict__`, without troubling its `__getattr__`."""
+    try:
+        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    except (AttributeError, TypeError):
+        return {}
+
+
 def functions_in(member: object) -> list[Any]:
     """The functions behind a member of a class: a method, a property or a decorated form of one."""
     if isinstance(member, property):
@@ -101,7 +134,7 @@ def functions_in(member: object) -> list[Any]:
         return [member.func]
     if isinstance(member, functools.singledispatchmethod):
         return list(member.dispatcher.registry.values())
-    if isinstance(member, types.FunctionType) or "__wrapped__" in getattr(member, "__dict__", ()):
+    if isinstance(member, types.FunctionType) or "__wrapped__" in own_dict(member):
         return [member]
     return []
 

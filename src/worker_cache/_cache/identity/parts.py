@@ -8,11 +8,14 @@ import importlib.util
 import sys
 import types
 from collections import defaultdict, deque
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
 from worker_cache._cache.identity import bytecode, origins
-from worker_cache._cache.identity.state import Hasher, data_attributes
+from worker_cache._cache.identity.reach import Reach
+from worker_cache._cache.identity.state import Hasher
+from worker_cache._codec.encode import attributes
 
 #: Special methods that play no part in decoding. A constructor's work shows in the state.
 _IDLE = {
@@ -28,85 +31,125 @@ _SECRETS = ("key", "token", "secret", "passw", "auth", "credential")
 
 
 def dataset_parts(dataset: object) -> dict[str, str]:
-    walk = _Walk(dataset)
-    walk.describe_class(type(dataset))
-    if type(dataset).__new__ is not object.__new__ and isinstance(dataset, (list, tuple, dict, range, str)):
-        walk.add("contents", list(dataset.items() if isinstance(dataset, dict) else dataset))
-    elif not (state := data_attributes(dataset)) or hasattr(dataset, "__array__"):
-        walk = _Walk(None)  # its state, if any, is not in attributes
-        walk.add("contents", dataset)
-    else:
-        for name, value in state.items():
-            walk.add(f"attribute {name}", value)
-    return walk.finish()
+    cls = type(dataset)
+    in_attributes = bool(attributes(dataset)) and not hasattr(cls, "__array__")
+    is_container = isinstance(dataset, (list, tuple, dict))
+
+    def start(walk: _Walk) -> None:
+        walk.describe_class(cls)
+        if is_container or not in_attributes:
+            walk.add("contents", _items(dataset) if is_container else dataset, "__getitem__")
+        if in_attributes:
+            walk.add_attributes(dataset)
+
+    return _walked(start, dataset if in_attributes or is_container else None).parts()
 
 
 def function_parts(function: object) -> dict[str, str]:
-    walk = _Walk(None)
-    walk.add("code", function)
-    return walk.finish()
+    return _walked(lambda walk: walk.add("code", function), None).parts()
 
 
-def instance_parts(instance: object, method: object) -> tuple[dict[str, str], set[str] | None]:
-    """What a method's result depends on in its instance, and the names that its code can reach (None for all)."""
-    walk = _Walk(instance, special_methods=False)
-    walk.describe_class(instance if isinstance(instance, type) else type(instance))
-    walk.add("code", method)
-    state = {} if isinstance(instance, type) else data_attributes(instance)
-    if isinstance(instance, (list, tuple, dict)):
-        walk.add("contents", list(instance.items() if isinstance(instance, dict) else instance))
-    while True:
-        parts = walk.finish()
-        everything = walk.looks_up_names or walk.has_active_base
-        reached = [name for name in state if everything or name in walk.names]
-        if not reached:
-            return parts, None if everything else walk.names
-        for name in reached:
-            walk.add(f"attribute {name}", state.pop(name))
+def instance_parts(instance: object, method: object) -> tuple[dict[str, str], bool]:
+    """What a method's result depends on in its instance, and whether it reads a handle that nothing identifies."""
+    cls = instance if isinstance(instance, type) else type(instance)
+
+    def start(walk: _Walk) -> None:
+        walk.describe_class(cls)
+        walk.add("code", method)
+        walk.names |= Reach([cls, method], ()).names  # through installed base classes too
+        if isinstance(instance, (list, tuple, dict)):
+            walk.add("contents", _items(instance))
+        state = {} if instance is cls else walk.hasher.attributes(instance)
+        walk.finish()
+        while reached := [name for name in state if walk.looks_up_names or name in walk.names]:
+            for name in reached:
+                walk.add(f"attribute {name}", state.pop(name), name)
+            walk.finish()
+
+    walk = _walked(start, instance, special_methods=False)
+    if not walk.hasher.is_blind:
+        return walk.parts(), False
+    # Whatever names the file behind that handle is kept in a string or a path, if anywhere.
+    names = {name: value for name, value in attributes(instance).items() if _holds_text(value)}
+    for name, value in names.items():
+        walk.add(f"attribute {name}", value)
+    walk.finish()
+    return walk.parts(), not names
+
+
+def _holds_text(value: Any) -> bool:
+    first = next(iter(value), None) if isinstance(value, (list, tuple, dict)) else value
+    return isinstance(first, (str, bytes, PurePath))
+
+
+def _items(container: Any) -> list[Any]:
+    return list(container.items() if isinstance(container, dict) else container)
+
+
+def _walked(start: Callable[[_Walk], None], root: object, *, special_methods: bool = True) -> _Walk:
+    """Which attributes are counters, and which handles are read, shows only in a walk. If that matters, walk again."""
+    first = _Walk(root, special_methods)
+    start(first)
+    first.finish()
+    ignored = (first.counted - first.names) & first.hasher.met
+    ignored -= Reach(first.called_back).names if ignored else set()  # an installed base class may read it
+    # A handle that decoding assigns is lazy. Whether it is open yet must make no difference.
+    opened = (first.names | {"__getitem__"}) - first.written
+    if not ignored and opened.isdisjoint(first.hasher.handles):
+        return first
+    second = _Walk(root, special_methods)
+    second.hasher.ignored, second.hasher.opened = ignored, opened
+    start(second)
+    second.finish()
+    return second
 
 
 class _Walk:
-    def __init__(self, root: object, *, special_methods: bool = True) -> None:
-        self._hasher = Hasher(self._describe_code, self.describe_class, root)
+    def __init__(self, root: object, special_methods: bool) -> None:
+        self.hasher = Hasher(self._describe_code, self.describe_class, root)
         self._root_classes = set(type(root).__mro__)
         self._special_methods = special_methods
         self._parts: dict[str, set[str]] = defaultdict(set)
-        self._pending: deque[tuple[str, Any]] = deque()
+        self._pending: deque[tuple[str, Any, str]] = deque()
         self._followed: dict[int, object] = {}
         #: The user's classes and modules, with the members that were taken from each.
         self._holders: dict[Any, set[str]] = {}
         self._constructed: set[type] = set()
-        self._called_back: set[type] = set()
+        self.called_back: set[type] = set()
         self.names: set[str] = set()
+        self.written: set[str] = set()
+        self.counted: set[str] = set()
 
     @property
     def looks_up_names(self) -> bool:
         return not self.names.isdisjoint(_LOOKUPS)
 
-    @property
-    def has_active_base(self) -> bool:
-        return not self._root_classes.isdisjoint(self._called_back)
+    def add(self, label: str, value: Any, name: str = "") -> None:
+        self._pending.append((label, value, name))
 
-    def add(self, label: str, value: Any) -> None:
-        self._pending.append((label, value))
+    def add_attributes(self, instance: object) -> None:
+        for name, value in self.hasher.attributes(instance).items():
+            self.add(f"attribute {name}", value, name)
 
-    def finish(self) -> dict[str, str]:
+    def finish(self) -> None:
         while True:
             for holder, taken in list(self._holders.items()):
                 for name, member in list(vars(holder).items()):
                     if name not in taken and self._reaches(holder, name, member):
                         taken.add(name)
-                        self.add(f"{_short_name(holder)}.{name}", member)
+                        self.add(f"{_short_name(holder)}.{name}", member, name)
             if not self._pending:
                 break
             while self._pending:
                 self._record(*self._pending.popleft())
+
+    def parts(self) -> dict[str, str]:
         parts = {label: " and ".join(sorted(values)) for label, values in self._parts.items()}
         return {**parts, "Python": f"{sys.version_info.major}.{sys.version_info.minor}"}
 
-    def _record(self, label: str, value: Any) -> None:
-        digest = self._hasher.digest(value)
-        if digest != self._hasher.digest(None):
+    def _record(self, label: str, value: Any, name: str) -> None:
+        digest = self.hasher.attribute(name, value)
+        if digest != self.hasher.digest(None):
             self._parts[label].add(_shown(label, value) or f"#{digest}")
 
     def _reaches(self, holder: Any, name: str, member: Any) -> bool:
@@ -120,9 +163,12 @@ class _Walk:
             return False
         if name in self.names:
             return True
+        self.hasher.met.add(name)
+        if name in self.hasher.ignored:
+            return False
         # Where the caller is out of sight, or the name is computed, any member may be the one.
         if isinstance(holder, type):
-            return (self.looks_up_names or holder in self._called_back) and (is_code or not name.startswith("_"))
+            return (self.looks_up_names or holder in self.called_back) and (is_code or not name.startswith("_"))
         return self.looks_up_names and is_code
 
     def describe_class(self, cls: type) -> str:
@@ -132,8 +178,8 @@ class _Walk:
                 self._holders.setdefault(base, set())
             elif base.__name__ not in _PASSIVE_BASES:
                 self._note_package(base.__module__)
-                self._called_back.update(cls.__mro__[:-1] if own else [cls])
-        self._called_back -= {base for base in cls.__mro__ if base.__name__ in _PASSIVE_BASES}
+                self.called_back.update(cls.__mro__[:-1] if own else [cls])
+        self.called_back -= {base for base in cls.__mro__ if base.__name__ in _PASSIVE_BASES}
         bases = (base.__qualname__ for base in cls.__mro__ if base.__name__ not in _PASSIVE_BASES)
         name = " ".join(bases) if own else f"{cls.__module__}.{cls.__qualname__}"
         if cls in self._root_classes:
@@ -168,12 +214,19 @@ class _Walk:
         if id(code) not in self._followed:
             self._followed[id(code)] = code
             self._follow(code, summary)
-        return [summary.digest, code.__defaults__, code.__kwdefaults__, origins.closure_values(code), vars(code)]
+        cells = zip(code.__code__.co_freevars, origins.closure_values(code), strict=True)
+        closure = [value for name, value in cells if name in summary.variables or name not in summary.counted]
+        marks = {
+            name: value for name, value in vars(code).items() if name in summary.names or name not in summary.counted
+        }
+        return [summary.digest, code.__defaults__, code.__kwdefaults__, closure, marks]
 
     def _follow(self, function: types.FunctionType, summary: bytecode.Summary) -> None:
-        self.names |= summary.names | (summary.globals & _LOOKUPS)
+        self.written |= summary.written
+        self.counted |= summary.counted
+        self.names |= summary.names | (summary.variables & _LOOKUPS)
         namespace = function.__globals__
-        used = set(summary.globals)
+        used = set(summary.variables)
         if used & {"globals", "eval"}:
             used |= {name for name, value in namespace.items() if isinstance(value, types.FunctionType)}
         for name in sorted(used & namespace.keys()):

@@ -7,7 +7,7 @@ import enum
 import os
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import PurePath
 from typing import Any
 
@@ -41,6 +41,14 @@ class Hasher:
         self._describe_code, self._describe_class, self._root = describe_code, describe_class, root
         self._seen: dict[int, tuple[int, object]] = {}
         self._classes: dict[type, Any] = {}
+        #: Attributes to leave out, and those whose handles stand for the files that they read.
+        self.ignored: Container[str] = ()
+        self.opened: Container[str] = ()
+        #: Attributes that were seen, those of them that held a handle to data, and whether one could not be named.
+        self.met: set[str] = set()
+        self.handles: set[str] = set()
+        self.is_blind = False
+        self._attribute = ""
 
     def digest(self, value: Any) -> str:
         known = len(self._seen)
@@ -98,7 +106,7 @@ class Hasher:
         if isinstance(value, np.generic) and not value.dtype.hasobject:
             return [TAG, "scalar", value.dtype.str, value.tobytes()]
         if origins.is_handle(value):
-            return None
+            return self._handle(value)
         if (reference := self._reference(value)) is not None:
             return reference
         if isinstance(value, _CODE_TYPES):
@@ -106,7 +114,36 @@ class Hasher:
         if cls not in self._classes:
             self._classes[cls] = self._describe_class(cls)
         contents = self._contents(value)
-        return None if contents is None else [TAG, "object", self._classes[cls], contents]
+        return self._handle(value) if contents is None else [TAG, "object", self._classes[cls], contents]
+
+    def _handle(self, value: object) -> Any:
+        if origins.is_service(value):
+            return None
+        self.handles.add(self._attribute)
+        name = origins.file_behind(value) if self._attribute in self.opened else None
+        self.is_blind |= name is None and self._attribute in self.opened
+        return name and [TAG, "file", name]
+
+    def attribute(self, name: str, value: Any) -> str:
+        """The digest of a value that goes by `name`, which decides what a handle in it stands for."""
+        self._attribute = name
+        return self.digest(value)
+
+    def attributes(self, value: object) -> dict[str, Any]:
+        """What counts of an instance. None counts as absent: it is what a lazy handle is before it is opened."""
+        found = attributes(value)
+        self.met.update(found)
+        return {
+            name: item
+            for name, item in sorted(found.items())
+            if item is not None and name not in self.ignored and not self._is_idle_handle(name, item)
+        }
+
+    def _is_idle_handle(self, name: str, item: object) -> bool:
+        if type(item) in _PRIMITIVES or not origins.is_handle(item):
+            return False
+        self.handles.add(name)
+        return name not in self.opened or origins.is_service(item)
 
     def _contents(self, value: Any) -> Any:
         """None for an object that turns out to be a handle."""
@@ -122,20 +159,15 @@ class Hasher:
         if cls is types.MappingProxyType or cls in _DICT_VIEWS:
             return list(value.items() if cls is types.MappingProxyType else value)
         if functions := origins.functions_in(value):
-            wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
+            wrapped = origins.own_dict(value).get("__wrapped__")
             if not origins.is_users_class(cls):
                 return functions if wrapped is None else [wrapped]
         if cls.__module__.startswith("worker_cache"):
             return [vars(value).get(name) for name in ("dataset", "transform")]
         if cls.__new__ is object.__new__ and origins.is_users_class(cls):
-            return data_attributes(value)
-        return _reduced(value)
-
-
-def data_attributes(value: object) -> dict[str, Any]:
-    """An instance's attributes by name. None counts as absent: it is what a lazy handle is before it is opened."""
-    found = sorted(attributes(value).items())
-    return {name: item for name, item in found if item is not None and not origins.is_handle(item)}
+            return self.attributes(value)
+        reduced = _reduced(value)
+        return self.attributes(value) if reduced is None and origins.is_users_class(cls) else reduced
 
 
 def _reduced(value: Any) -> Any:
@@ -146,7 +178,7 @@ def _reduced(value: Any) -> Any:
             reducer = copyreg.dispatch_table.get(type(value))
             parts = reducer(value) if reducer else value.__reduce_ex__(4)
     except Exception:
-        return data_attributes(value) if origins.is_users_class(type(value)) else None
+        return None
     if isinstance(parts, str):
         return parts
     return [list(part) if isinstance(part, Iterator) else part for part in parts[1:5]]
@@ -167,6 +199,8 @@ def _array(array: np.ndarray[Any, Any]) -> Any:
 
 
 def _tensor(tensor: torch.Tensor) -> Any:
+    if torch.nn.parameter.is_lazy(tensor):
+        return []
     with torch._C.DisableTorchFunctionSubclass():
         if tensor.is_nested:
             return list(tensor.unbind())
