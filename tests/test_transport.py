@@ -191,7 +191,10 @@ def stays_flat(method, persistent, epochs):
             if number % 2 and step == 1:
                 break
         first = first or usage()
-    assert usage() == first
+    (files, mappings, *rest), (files_before, mappings_before, *rest_before) = usage(), first
+    assert (files, rest) == (files_before, rest_before)
+    # A live worker's slots stay mapped, and each of the two needs its second only once the trainer lags.
+    assert mappings <= mappings_before + (2 if persistent else 0)
     return len(epoch(kept, 64))
 
 
