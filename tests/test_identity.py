@@ -348,3 +348,12 @@ def test_credentials_stay_out_of_the_manifest(cache_dir):
     dataset = Images()
     dataset.api_token, dataset.url = "hunter2", "db://me:hunter2@host"
     assert "hunter2" not in (CachedDataset(dataset, cache_dir).path / "manifest.json").read_text()
+
+
+@pytest.mark.parametrize("row", [Path, lambda name: (Path(name), 1), lambda name: (1, name), lambda name: (name,) * 20])
+def test_every_row_of_a_long_table_counts(row):
+    names = [f"a/{number}" for number in range(2000)]
+    swapped = [*names[:900], names[901], names[900], *names[902:]]
+    tables = (names, list(names), swapped, [*names[:-1], "/a/1999"], [*names[:-1], "a1999"])
+    first, again, *others = (CachedDataset(holding(list(map(row, table)))).path.name for table in tables)
+    assert first == again and len({first, *others}) == 4

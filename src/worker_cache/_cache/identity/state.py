@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copyreg
 import enum
+import operator
 import os
+import sys
 import types
 import warnings
 from collections.abc import Callable, Container, Iterator
-from pathlib import PurePath
+from pathlib import PosixPath, PurePath
 from typing import Any
 
 import msgpack
@@ -26,6 +28,9 @@ TAG = msgpack.ExtType(0, b"")
 _CODE_TYPES = (type, types.ModuleType, types.FunctionType)
 _DICT_VIEWS: tuple[Any, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _PRIMITIVES = (type(None), bool, float, str, bytes, msgpack.ExtType)
+_LONG, _WIDEST = 1000, 16
+# Before Python 3.12 a path is kept as its parts, and joining them takes ten times as long as all the rest.
+_path_contents: Callable[[Any], Any] = operator.attrgetter("_parts") if sys.version_info < (3, 12) else str
 
 
 class Hasher:
@@ -127,14 +132,14 @@ class Hasher:
     def attribute(self, name: str, value: Any) -> str:
         """The digest of a value that goes by `name`, which decides what a handle in it stands for."""
         self._attribute = name
-        return self.digest(value)
+        return self.digest(_by_columns(value))
 
     def attributes(self, value: object) -> dict[str, Any]:
         """What counts of an instance. None counts as absent: it is what a lazy handle is before it is opened."""
         found = attributes(value)
         self.met.update(found)
         return {
-            name: item
+            name: _by_columns(item)
             for name, item in sorted(found.items())
             if item is not None and name not in self.ignored and not self._is_idle_handle(name, item)
         }
@@ -168,6 +173,18 @@ class Hasher:
             return self.attributes(value)
         reduced = _reduced(value)
         return self.attributes(value) if reduced is None and origins.is_users_class(cls) else reduced
+
+
+def _by_columns(value: Any) -> Any:
+    """A long list of rows or paths in a form that needs no call to `_simplify` for each."""
+    if type(value) is not list or len(value) < _LONG:
+        return value
+    kinds = set(map(type, value))
+    if kinds == {PosixPath}:
+        return [TAG, "paths", list(map(_path_contents, value))]
+    if kinds == {tuple} and len(widths := set(map(len, value))) == 1 and 0 < (width := widths.pop()) <= _WIDEST:
+        return [TAG, "columns", *(_by_columns(list(map(operator.itemgetter(at), value))) for at in range(width))]
+    return value
 
 
 def _reduced(value: Any) -> Any:
