@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import re
 import statistics
 import tempfile
@@ -50,6 +51,7 @@ def timed(function: Callable[[], object]) -> float:
 
 def fill(folder: str, length: int, side: int, backend: str) -> None:
     CachedDataset(Noise(length, side), folder, backend=backend).warm(progress=False, multiprocessing_context="fork")
+    os.sync()  # or the write-back would run beside the timed epochs
 
 
 def grow(folder: str, length: int, side: int, batch_size: int, backend: str) -> None:

@@ -20,8 +20,8 @@ VARIES = "gave two different results for one sample"
 
 _REPEATS = 2
 _TOO_SLOW_TO_REPEAT = 0.5
-#: Looking at the generators takes 0.1 ms. After the first decodes, do it once in this much decoding.
-_SECONDS_BETWEEN_LOOKS = 0.025
+#: Looking at the generators takes 0.3 ms. After the first decodes, do it once in this much decoding.
+_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Fresh(NamedTuple):

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
 from worker_cache._cache import record
+from worker_cache._cache.bulk import Positions, read_alike, require_stamps
 from worker_cache._cache.cache import Cache
 from worker_cache._cache.folder import Folder
 from worker_cache._cache.record import FOOTER, Record
@@ -22,8 +22,6 @@ from worker_cache._errors import CacheError, DamageError
 from worker_cache._store.mmap_store import MmapStore
 from worker_cache._store.protocol import Key
 from worker_cache._system import limits
-
-Positions = NDArray[np.int64]
 
 _MOST_LAYOUTS = 256
 
@@ -50,6 +48,7 @@ class Gather:
     def __init__(self, cache: Cache, source: Source, *, as_worker: bool) -> None:
         self._cache, self._source, self._as_worker = cache, source, as_worker
         self._collators: dict[bytes, columns.Collator | None] = {}
+        self._alike = True
 
     def _table(self, folder: Folder) -> _Checked:
         # Kept for as long as the folder is open, and shared by all loaders over it.
@@ -70,8 +69,15 @@ class Gather:
                 table.cold = limits.blocks_read() > before
             if batch is not None:
                 return batch
+        elif not isinstance(store, MmapStore) and self._alike:
+            found = read_alike(self._cache, self._source, folder, indices)
+            if found is not None:
+                collate = self._collator(found[0])
+                return collate and collate(found[1])
         keys = indices.tolist()
-        return self.any(folder, keys, keys)
+        batch = self.any(folder, keys, keys)
+        self._alike = batch is None  # a batch that only `any` can read is compressed
+        return batch
 
     def any(self, folder: Folder, keys: Sequence[Key], arguments: Sequence[Any]) -> Any:
         """The same for any keys and store, at the price of one more copy."""
@@ -88,7 +94,7 @@ class Gather:
             known = extents[footers > 0].tolist()
             store.will_need((start, footer + FOOTER.size - start) for start, footer in known)
         if not footers.all():
-            if not self._check(store, table, indices[footers == 0].tolist(), seed):
+            if not self._check(store, table, indices[footers == 0], seed):
                 return None
             extents = table.extents.take(indices, axis=0)
             starts, footers = extents[:, 0], extents[:, 1]
@@ -96,32 +102,28 @@ class Gather:
         collate = None if table.first is None else self._collator(table.first)
         batch = collate(columns.MappedBodies(data, starts)) if collate else None
         # A file that was cut may have grown again since. If a footer is still in its place, so is all before it.
-        tails = columns.MappedBodies(data, footers)
-        if tails.column(0, 8).tobytes() != indices.tobytes():
+        if columns.MappedBodies(data, footers).column(0, 8).tobytes() != indices.tobytes():
             raise DamageError("a record has moved")
-        if self._source.files is not None:
-            stamps = np.array(list(map(self._source.stamp, indices.tolist())), np.uint64)
-            if tails.column(record.STAMP_OFFSET, 8).tobytes() != stamps.tobytes():
-                raise DamageError("a record is out of date")
+        require_stamps(self._source, data, footers, indices)
         return batch
 
     @staticmethod
-    def _check(store: MmapStore, table: _Checked, indices: list[int], seed: int) -> bool:
+    def _check(store: MmapStore, table: _Checked, indices: Positions, seed: int) -> bool:
         """Checksum the records of these indices, and note where they are."""
-        extents = list(filter(None, store.locate(indices)))
-        data = store.mapped().data
-        if len(extents) < len(indices) or any(start + length > len(data) for start, length in extents):
+        block = store.mapped_block(indices)
+        if block is None:
             return False
         if table.cold:
-            store.will_need(extents)
-        for index, (start, length) in zip(indices, extents, strict=True):
-            found = record.parse(data[start : start + length], index, seed)
-            if table.first is None:
-                table.first = found._replace(stored=memoryview(bytes(found.stored)))
-            if found.method or found.layout != table.first.layout or len(found.stored) < found.size:
-                table.usable = False
-                return False
-        table.extents[indices] = [(start, start + length - FOOTER.size) for start, length in extents]
+            store.will_need(store.locate(indices.tolist()))
+        found = record.parse_alike(block, indices, seed)
+        if found is not None and table.first is None:
+            table.first = found._replace(stored=memoryview(bytes(found.stored)))
+        if found is None or table.first is None or found.layout != table.first.layout:
+            table.usable = False
+            return False
+        # The footer last: another thread takes it for the sign that the start is there.
+        table.extents[indices, 0] = block.starts
+        table.extents[indices, 1] = block.starts + block.lengths - FOOTER.size
         return True
 
     def _collator(self, example: Record) -> columns.Collator | None:

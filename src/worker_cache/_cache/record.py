@@ -5,11 +5,13 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from worker_cache._codec import compression
 from worker_cache._errors import DamageError, UncacheableError
-from worker_cache._store.protocol import MAX_RECORD, Key
+from worker_cache._store.protocol import MAX_RECORD, Block, Key
 from worker_cache._system.files import Buffer
 
 #: key, stamp, writer, body size, stored body size, layout size, label size, compression, checksum
@@ -17,6 +19,13 @@ FOOTER = struct.Struct("<16sQQIIIHBxQ")
 STAMP_OFFSET = 16
 MAX_LABEL = 0xFFFF
 
+_FOOTER_FIELDS = np.dtype(
+    [
+        *((name, "<u8") for name in ("key", "key_high", "stamp", "writer")),
+        *((name, "<u4") for name in ("size", "stored", "layout_size")),
+        *(("label_size", "<u2"), ("method", "<u2"), ("checksum", "<u8")),
+    ]
+)
 _new = tuple.__new__
 _ALIGNMENT = 16
 _WORTH_COMPRESSING = 0.95
@@ -89,6 +98,28 @@ def parse(raw: memoryview, key: Key, seed: int) -> Record:
     index = raw[label : label + label_size].tobytes() if label_size else b""
     # Past the named tuple's constructor, which would be a third of the cost of a small record.
     return _new(Record, (raw[stored:label].tobytes(), raw[:stored], size, method, stamp, writer, index))
+
+
+def parse_alike(block: Block, keys: NDArray[np.int64], seed: int) -> Record | None:
+    """`parse` for many records at once. Returns the first, or None unless all have its layout and no compression."""
+    data, starts, lengths = block
+    if ((starts < 0) | (lengths < FOOTER.size) | (lengths > len(data)) | (starts > len(data) - lengths)).any():
+        raise DamageError("a record is cut short")
+    view, ends = data.data, starts + lengths
+    first = parse(view[starts[0] : ends[0]], int(keys[0]), seed)
+    sums = [xxh3_64_intdigest(view[a:b], seed) for a, b in zip(starts.tolist(), (ends - 8).tolist(), strict=True)]
+    footers = _pieces(data, ends - FOOTER.size, FOOTER.size).view(_FOOTER_FIELDS)
+    if footers["checksum"].tolist() != sums or footers["key"].tobytes() != keys.tobytes() or footers["key_high"].any():
+        raise DamageError("a record fails its checksum, or is that of another sample")
+    stored, size = footers["stored"].astype(np.int64), len(first.layout)
+    unlike = footers["method"] | (footers["layout_size"] != size) | (footers["size"] != stored)
+    if not size or unlike.any() or (stored + size + FOOTER.size > lengths).any():
+        return None
+    return first if _pieces(data, starts + stored, size).tobytes() == first.layout * len(keys) else None
+
+
+def _pieces(data: NDArray[np.uint8], starts: NDArray[np.int64], size: int) -> NDArray[np.void]:
+    return np.ndarray(len(data) - size + 1, f"V{size}", data, 0, (1,))[starts]
 
 
 def _impossible(method: int, size: int, stored: int) -> bool:

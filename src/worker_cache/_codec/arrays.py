@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 Strides = list[int] | None
 
-_NUMPY_TWINS: dict[torch.dtype, np.dtype[Any]] = {
+NUMPY_TWINS: dict[torch.dtype, np.dtype[Any]] = {
     getattr(torch, name): np.dtype(name)
     for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 }
@@ -87,7 +87,7 @@ def tensor_maker(dtype: torch.dtype, shape: Sequence[int], strides: Strides) -> 
     count = math.prod(shape)
     if not count:
         return lambda _: torch.empty(tuple(shape), dtype=dtype, device="cpu")
-    twin = _NUMPY_TWINS.get(dtype)
+    twin = NUMPY_TWINS.get(dtype)
     if twin is not None and strides is None and len(shape) <= 32:
         view, wrap, shape = np.ndarray, torch.from_numpy, tuple(shape)
         return lambda buffer: wrap(view(shape, twin, buffer))  # twice as fast as the general way

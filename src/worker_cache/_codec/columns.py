@@ -30,8 +30,8 @@ class Bodies(Protocol):
     def column(self, start: int, size: int) -> arrays.Bytes:
         """A new array with a row for each body: `size` bytes from `start`. Only its bytes count, not its dtype."""
 
-    def spans(self, starts: list[int], sizes: list[int]) -> list[bytes]:
-        """One range of each body."""
+    def spans(self, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> list[memoryview]:
+        """A view of one range of each body."""
 
 
 class MappedBodies:
@@ -50,10 +50,9 @@ class MappedBodies:
         rows: arrays.Bytes = np.ndarray((count, size), np.uint8, self._data, start, (1, 1))
         return rows[self._offsets]
 
-    def spans(self, starts: list[int], sizes: list[int]) -> list[bytes]:
-        data = self._data.data
-        places = zip((self._offsets + starts).tolist(), sizes, strict=True)
-        return [bytes(data[start : start + size]) for start, size in places]
+    def spans(self, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> list[memoryview]:
+        data, starts = self._data.data, self._offsets + starts
+        return [data[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
 
 
 class SeparateBodies:
@@ -64,15 +63,16 @@ class SeparateBodies:
         joined = bytearray().join([body[start : start + size] for body in self._bodies])
         return np.ndarray((len(self._bodies), size), np.uint8, joined)
 
-    def spans(self, starts: list[int], sizes: list[int]) -> list[bytes]:
-        return [bytes(body[at : at + size]) for body, at, size in zip(self._bodies, starts, sizes, strict=True)]
+    def spans(self, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> list[memoryview]:
+        places = zip(self._bodies, starts.tolist(), sizes.tolist(), strict=True)
+        return [body[start : start + size] for body, start, size in places]
 
 
 Collator = Callable[[Bodies], Any]
 
 
-class _NotColumnar(Exception):
-    pass
+class NotColumnar(Exception):
+    """A layout has a field that must be read sample by sample."""
 
 
 def collator(packed: bytes, *, as_worker: bool) -> Collator | None:
@@ -83,27 +83,31 @@ def collator(packed: bytes, *, as_worker: bool) -> Collator | None:
     plan = Plan(packed)
     try:
         return _compile(plan, plan.root, list, as_worker)
-    except _NotColumnar:
+    except NotColumnar:
         return None
+
+
+def builder(node: Node) -> Callable[[Any], Any] | None:
+    """A function from the fields of a container to the container, with a list for a tuple. None for other nodes."""
+    if node[0] in (Kind.DICT, Kind.ORDERED_DICT):
+        return dict_builder(node)
+    if node[0] == Kind.NAMED_TUPLE:
+        return functools.partial(build_instance, node)
+    return list if node[0] in (Kind.TUPLE, Kind.LIST) else None
 
 
 def _compile(plan: Plan, node: Node, strings: type, as_worker: bool) -> Collator:
     kind = node[0]
-    if kind in (Kind.TUPLE, Kind.LIST, Kind.NAMED_TUPLE, Kind.DICT, Kind.ORDERED_DICT):
-        is_dict = kind in (Kind.DICT, Kind.ORDERED_DICT)
+    if (build := builder(node)) is not None:
         # torch leaves strings in the sequence that it had them in: a tuple from `zip`, or a list.
-        fields = [_compile(plan, child, list if is_dict else tuple, as_worker) for child in node[-1]]
-        build: Callable[[list[Any]], Any] = list
-        if is_dict:
-            build = dict_builder(node)
-        elif kind == Kind.NAMED_TUPLE:
-            build = functools.partial(build_instance, node)
+        sequence = list if kind in (Kind.DICT, Kind.ORDERED_DICT) else tuple
+        fields = [_compile(plan, child, sequence, as_worker) for child in node[-1]]
         return lambda bodies: build([field(bodies) for field in fields])
     if id(node) not in plan.offsets:
-        raise _NotColumnar
+        raise NotColumnar
     start = plan.offsets[id(node)]
     if kind in (Kind.STR, Kind.BYTES):
-        return functools.partial(_texts, start, plan.size, kind == Kind.STR, strings)
+        return lambda bodies: strings(texts(plan, node, bodies))
     if kind in _NUMBERS:
         return _tensors(start, _NUMBERS[kind], [], None, as_worker)
     if kind == Kind.TENSOR and not node[4]:
@@ -112,16 +116,17 @@ def _compile(plan: Plan, node: Node, strings: type, as_worker: bool) -> Collator
         try:
             dtype = torch.from_numpy(np.empty(0, arrays.numpy_dtype(node[1]))).dtype
         except (TypeError, ValueError):
-            raise _NotColumnar from None
+            raise NotColumnar from None
         shape, strides = node[2:] or ([], None)
         return _tensors(start, dtype, shape, strides, as_worker)
-    raise _NotColumnar
+    raise NotColumnar
 
 
-def _texts(place: int, texts_start: int, is_str: bool, collect: type, bodies: Bodies) -> Any:
-    spans = np.frombuffer(bodies.column(place, 16), np.int64).reshape(-1, 2)
-    texts = bodies.spans((spans[:, 0] + texts_start).tolist(), spans[:, 1].tolist())
-    return collect([str(text, "utf-8", "surrogatepass") for text in texts] if is_str else texts)
+def texts(plan: Plan, node: Node, bodies: Bodies) -> list[Any]:
+    """Each body's value of a field of strings or bytes."""
+    starts, sizes = np.frombuffer(bodies.column(plan.offsets[id(node)], 16), np.int64).reshape(-1, 2).T
+    spans = bodies.spans(starts + plan.size, sizes)
+    return [str(span, "utf-8", "surrogatepass") for span in spans] if node[0] == Kind.STR else list(map(bytes, spans))
 
 
 def _tensors(start: int, dtype: torch.dtype, shape: list[int], strides: arrays.Strides, as_worker: bool) -> Collator:

@@ -83,12 +83,9 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         self._require_same_parent()
         return indexing.keyed(indexing.through(self._subsets, indices), self._cache.site.manifest.length)
 
-    def _stored(self, indices: Iterable[Any]) -> list[Any]:
-        guard_worker(self._sharing)
-        return self._cache.read(self._source, *self._keyed(indices))
-
     def _read(self, indices: Iterable[Any]) -> list[Any]:
-        samples = self._stored(indices)
+        guard_worker(self._sharing)
+        samples = self._cache.read(self._source, *self._keyed(indices))
         transform = self.transform
         return samples if transform is None else [transform(sample) for sample in samples]
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch.utils.data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from worker_cache._cache.bulk import BulkReader
 from worker_cache._datasets import indexing
 from worker_cache._loader.gather_iterator import InlineGatherIterator, ThreadedGatherIterator
 from worker_cache._loader.read_ahead import ReadAhead
@@ -22,9 +23,14 @@ T_co = TypeVar("T_co", covariant=True)
 class _Landed(StandIn):
     """A cached dataset whose samples are transformed one at a time, each straight into the batch."""
 
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        self._reader = BulkReader()
+
     def __getitems__(self, indices: list[Any]) -> list[Any]:
         subsets, cached = indexing.unwrap_subsets(self.dataset)
-        stored = cached._stored(indexing.through(subsets, indices))[::-1]
+        keys, arguments = cached._keyed(indexing.through(subsets, indices))
+        stored = self._reader.read(cached._cache, cached._source, keys, arguments)[::-1]
         transform = cached.transform or (lambda sample: sample)
         return land((transform(stored.pop()) for _ in range(len(stored))), len(stored))
 

@@ -10,8 +10,9 @@ import numpy as np
 from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from worker_cache._cache.bulk import Positions
 from worker_cache._cache.folder import Folder
-from worker_cache._cache.gather import Gather, Positions
+from worker_cache._cache.gather import Gather
 from worker_cache._cache.trust import Verdict
 from worker_cache._datasets import indexing
 from worker_cache._datasets.jobs import WorkerSetup, run_one

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import math
 import mmap
 import os
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 
 from worker_cache._errors import DamageError
 from worker_cache._store import lmdb_pages
-from worker_cache._store.protocol import WRITE_LOCK, Key, blank
+from worker_cache._store.protocol import WRITE_LOCK, Block, Key, blank
 from worker_cache._system import space
 from worker_cache._system.files import Buffer, File, disk_usage
 from worker_cache._system.forks import ForkAware
@@ -44,6 +45,11 @@ _connected: weakref.WeakValueDictionary[Path, LmdbStore] = weakref.WeakValueDict
 def _prefix(key: Key) -> bytes:
     # Big-endian, so that positions sort in order and before every digest.
     return key.to_bytes(16, "big") if isinstance(key, int) else key
+
+
+def _newest(cursor: Any, prefix: bytes) -> Buffer:
+    """A view of a key's record that is good until the transaction ends. Empty if there is none."""
+    return cursor.value() if cursor.set_range(prefix) and cursor.key()[:16] == prefix else b""
 
 
 def footprint(size: int) -> float:
@@ -182,13 +188,20 @@ class LmdbStore(ForkAware):
 
     def read(self, keys: Sequence[Key]) -> list[memoryview | None]:
         def copy(cursor: Any, prefix: bytes) -> memoryview | None:
-            if not cursor.set_range(prefix) or cursor.key()[:16] != prefix or not (value := cursor.value()):
+            if not (value := _newest(cursor, prefix)):
                 return None
             record = blank(len(value))
             record[:] = value
             return record
 
         return self._transact(lambda cursor: [copy(cursor, _prefix(key)) for key in keys])
+
+    def read_block(self, keys: NDArray[np.int64]) -> Block | None:
+        def copy(cursor: Any) -> Block | None:
+            values = [_newest(cursor, key.to_bytes(16, "big")) for key in keys.tolist()]
+            return Block.joined(values) if all(values) else None
+
+        return self._transact(copy)
 
     def write(self, key: Key, record: Buffer) -> None:
         if self._locks is None:
@@ -213,9 +226,9 @@ class LmdbStore(ForkAware):
         """Every stored key, as two big-endian halves."""
 
         def scan(cursor: Any) -> NDArray[np.uint64]:
-            raw = bytearray()
-            for key in cursor.iternext(values=False):
-                raw += key
+            raw, keys = bytearray(), cursor.iternext(values=False)
+            while some := b"".join(itertools.islice(keys, 256)):
+                raw += some
             rows = np.frombuffer(raw, [("key", ">u8", 2), ("revision", ">u4")])
             keep = np.ones(len(rows), bool)
             keep[1:] = (rows["key"][1:] != rows["key"][:-1]).any(axis=1)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from worker_cache._store.protocol import MAX_RECORD, WRITE_LOCK, Key, blank
+from worker_cache._store.protocol import MAX_RECORD, WRITE_LOCK, Block, Key, blank
 from worker_cache._store.tables import DenseTable, Extent, NamedTable
 from worker_cache._system import limits
 from worker_cache._system.files import Buffer, File, disk_usage
@@ -71,6 +71,20 @@ class MmapStore(ForkAware):
             records = [extent and self._read(*extent) for extent in extents]
         self._cold = limits.blocks_read() > before
         return records
+
+    def read_block(self, keys: NDArray[np.int64]) -> Block | None:
+        if not self._cold and self._data.size() <= _MAPPED_FILE:
+            return self.mapped_block(keys)
+        records = [record for record in self.read(keys.tolist()) if record is not None]
+        return Block.joined(records) if len(records) == len(keys) else None
+
+    def mapped_block(self, keys: NDArray[np.int64]) -> Block | None:
+        """As `read_block`, with the whole data file for a buffer."""
+        slots = self._dense.slots(keys)
+        if slots is None:
+            slots = np.array([self._dense.get(key) or (0, 0) for key in keys.tolist()], np.uint64)
+        starts, lengths = slots.view(np.int64).T
+        return Block(self.mapped(), starts, lengths) if lengths.all() else None
 
     def _read(self, offset: int, length: int) -> memoryview:
         record = blank(length)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,19 @@ MAX_RECORD = (1 << 31) - (1 << 16)
 WRITE_LOCK = 1
 
 
+class Block(NamedTuple):
+    """Many records in one buffer, which may be read-only and hold other things too."""
+
+    data: NDArray[np.uint8]
+    starts: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+
+    @classmethod
+    def joined(cls, records: Sequence[Buffer]) -> Block:
+        lengths = np.fromiter(map(len, records), np.int64, len(records))
+        return cls(np.frombuffer(b"".join(records), np.uint8), np.cumsum(lengths) - lengths, lengths)
+
+
 class Store(Protocol):
     """Safe to use from many threads and processes, and across a fork.
 
@@ -29,6 +42,9 @@ class Store(Protocol):
 
     def read(self, keys: Sequence[Key]) -> list[memoryview | None]:
         """A private, writable copy of each key's newest record, or None."""
+
+    def read_block(self, keys: NDArray[np.int64]) -> Block | None:
+        """The records of these dense keys, without an object for each. None if one is missing."""
 
     def write(self, key: Key, record: Buffer) -> None:
         """Store `record` in place of any earlier one. An empty record removes the key."""

@@ -46,8 +46,8 @@ class DenseTable:
         self.file = file
         self._mapped: NDArray[np.uint64] = np.empty((0, 2), np.uint64)
 
-    def get_many(self, keys: Sequence[Key]) -> list[Extent | None] | None:
-        """The same as `get` for each key, in one step. None if that is not safe or they are not all in the table."""
+    def slots(self, keys: NDArray[np.int64]) -> NDArray[np.uint64] | None:
+        """A row of offset and length for each key. None if that is not safe or they are not all in the table."""
         stat, mapped = self.file.stat(), self._mapped
         slots = stat.st_size // 16
         if stat.st_blocks * 512 < stat.st_size or not slots:
@@ -55,10 +55,19 @@ class DenseTable:
         try:
             if slots > len(mapped):
                 mapped = self._mapped = np.frombuffer(self.file.map_for_reading(slots * 16), np.uint64).reshape(-1, 2)
-            offsets, lengths = mapped[:slots].take(array.array("q", keys), axis=0).T.tolist()  # type: ignore[type-var]
-        except (TypeError, IndexError, OSError, ValueError):
+            return mapped[:slots].take(keys, axis=0)
+        except (IndexError, OSError, ValueError):
             return None
-        return [extent if extent[1] else None for extent in zip(offsets, lengths, strict=True)]
+
+    def get_many(self, keys: Sequence[Key]) -> list[Extent | None] | None:
+        """The same as `get` for each key, in one step where `slots` allows that."""
+        try:
+            slots = self.slots(np.frombuffer(array.array("q", keys), np.int64))  # type: ignore[type-var]
+        except TypeError:  # a named key
+            return None
+        if slots is None:
+            return None
+        return [extent if extent[1] else None for extent in zip(*slots.T.tolist(), strict=True)]
 
     def get(self, key: int) -> Extent | None:
         raw = self.file.read(key * 16, 16)
