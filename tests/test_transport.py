@@ -3,7 +3,7 @@
 import gc
 import itertools
 import logging
-import multiprocessing
+import multiprocessing.connection
 import os
 import resource
 import signal
@@ -92,6 +92,17 @@ def test_a_cached_dataset_saves_torchs_loader(tmp_path, method):
     assert python(tmp_path, script).stdout.split() == ["file_descriptor"] * 3
 
 
+def test_a_spawned_worker_that_switched_is_seen_to_exit():
+    def run():
+        dataset = CachedDataset(Images(2), sharing="file_system")
+        batches = iter(TorchLoader(dataset, num_workers=1, multiprocessing_context="spawn"))
+        (worker,), kept = batches._workers, list(batches)
+        # If not, torch waits five seconds for each worker in every epoch.
+        return len(kept), len(multiprocessing.connection.wait([worker.sentinel], 10))
+
+    assert isolated(run) == (2, 1)
+
+
 def test_sharing_none_leaves_the_strategy_alone():
     assert_runs_out("keep every batch", lambda dataset: CachedDataset(dataset, sharing=None))
 
@@ -136,7 +147,7 @@ def test_38_mb_batches_with_a_64_mb_dev_shm(collate_fn):
         return sum(torch.equal(images[:, 2, -1, -1], labels.float()) for images, labels in batches)
 
     assert isolated(run, DataLoader) == 20
-    with pytest.raises(AssertionError, match=r"shared memory|No space|Bus error"):
+    with pytest.raises(AssertionError, match=r"shared memory|No space|Bus error|exited unexpectedly"):
         isolated(run, TorchLoader)
 
 

@@ -8,6 +8,7 @@ import mmap
 import os
 import weakref
 from pathlib import Path
+from stat import S_ISFIFO
 
 Buffer = bytes | bytearray | memoryview
 
@@ -76,6 +77,14 @@ class File:
 def _require_whole(written: int, data: Buffer) -> None:
     if written != len(data):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def keep_pipes_from_programs() -> None:
+    """Keep the programs that this process starts from inheriting its pipes, other than the standard streams."""
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if fd > 2 and S_ISFIFO(os.fstat(fd).st_mode):
+                os.set_inheritable(fd, False)
 
 
 def disk_usage(stat: os.stat_result) -> int:

@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import collate as torch_collate
 
-from worker_cache._system import limits
+from worker_cache._system import files, limits
 
 STRATEGIES = ("auto", "file_system", None)
 
@@ -59,6 +59,9 @@ def guard_worker(strategy: str | None) -> None:
 
 
 def _use_file_system() -> None:
+    # The strategy starts a helper that outlives this worker. If that inherited the pipe whose closing tells the parent
+    # of our exit, the parent would wait five seconds for each spawned worker.
+    files.keep_pipes_from_programs()
     torch.multiprocessing.set_sharing_strategy("file_system")
 
 
