@@ -131,7 +131,7 @@ def test_different_keys_never_collide():
         np.arange(4).reshape(2, 2).T,
         slice(1),
         range(1),
-        np.timedelta64(1),
+        np.timedelta64(1, "ns"),
     ]
     show = cached()(lambda *args: repr(args))
     for _ in range(2):

@@ -151,6 +151,8 @@ class LmdbStore(ForkAware):
                 self._disconnect()
                 if isinstance(error, OSError):
                     raise
+                if not self.alive():
+                    raise FileNotFoundError(errno.ENOENT, "the store was cleared") from error
                 # A short write on a full disk is reported as a plain error.
                 raise OSError(errno.ENOSPC if write else errno.EIO, str(error)) from error
 

@@ -126,12 +126,13 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
             self._on_indices(indices)
         return indices
 
-    def _process_data(self, data: Any, *worker: Any) -> Any:
-        if self._silent:
-            self._silent.difference_update(worker)
+    def _get_data(self) -> Any:
+        task, data = super()._get_data()  # type: ignore[no-untyped-call]
+        if self._silent and isinstance(task, int) and task in self._task_info:
+            self._silent.discard(self._task_info[task][0])
             if not self._silent:
                 unlink_semaphores([self._worker_result_queue, self._workers_done_event, *self._index_queues])
-        return super()._process_data(data, *worker)  # type: ignore[no-untyped-call]
+        return task, data
 
     def _explain(self, text: str) -> str | None:
         if any(sign in text for sign in _CUDA_AFTER_FORK):

@@ -48,7 +48,8 @@ def summarize(code: CodeType) -> Summary:
 def _digest(code: CodeType, found: Summary) -> bytes:
     listing = dis.Bytecode(code)
     steps = [step for step in listing if step.opname not in _PADDING]
-    offsets = [step.offset for step in steps]
+    # Python 3.13 joins two uses of local variables into one step, but only when they are on the same line.
+    offsets = [step.offset for step in steps for _ in range(step.opname.count("_FAST") or 1)]
     arguments = code.co_argcount + code.co_kwonlyargcount
     meaning: list[Any] = [code.co_varnames[:arguments], code.co_argcount, code.co_flags & _CALLING_FLAGS]
     local = {name: place for place, name in enumerate(code.co_varnames)}
@@ -59,7 +60,6 @@ def _digest(code: CodeType, found: Summary) -> bytes:
         elif step.opcode in dis.hasconst:
             meaning.append((name, _constant(code.co_consts[step.arg or 0], found)))
         elif "_FAST" in name:
-            # Python 3.13 joins two of these into one, but only when they are on the same line.
             verbs = [word for word in name.split("_") if word in ("LOAD", "STORE", "DELETE")]
             variables = value if isinstance(value, tuple) else (value,)
             meaning.extend((verb, local.get(each, each)) for verb, each in zip(verbs, variables, strict=False))
