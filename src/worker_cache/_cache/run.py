@@ -36,6 +36,11 @@ _runs: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
 _relaying_pid = 0
 
 
+def name_digest(name: object) -> int:
+    """A positive number that fits in a word."""
+    return xxh3_64_intdigest(ascii(name).encode()) >> 1 | 1
+
+
 class Run(ForkAware):
     def __init__(self, file: File, address: memfiles.Address, *, owner: bool) -> None:
         super().__init__()
@@ -89,7 +94,7 @@ class Run(ForkAware):
 
     def _slot(self, name: object) -> tuple[int, int]:
         """The word that holds or would hold the name's digest, which is 0 if the table is full, and the digest."""
-        digest = xxh3_64_intdigest(ascii(name).encode()) >> 1 | 1
+        digest = name_digest(name)
         for step in range(64):
             word = _TABLE + 2 * ((digest // 2 + step) % _SLOTS)
             if self._words[word] in (0, digest):

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from worker_cache._cache import folder as folders
-from worker_cache._cache import randomness, recordings, stream
+from worker_cache._cache import randomness, recordings, stream, tape
 from worker_cache._cache.cache import FAULTS
 from worker_cache._cache.options import Options, PathLike, require_choice
 from worker_cache._cache.recordings import Shard
@@ -127,9 +127,9 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         entries, endings = 0, {}
         for path in folders.recordings_in(self.path):
             shard = Shard.named(path.name)
-            endings[shard] = stream.ending_of(cache, shard)
+            endings[shard] = tape.ending_of(cache, shard)
             try:
-                entries += len(stream.open_recording(cache, shard).store.dense_keys())
+                entries += len(tape.open_recording(cache, shard).store.dense_keys())
             except FAULTS as error:
                 cache.site.report(error)
         own = (shard for shard in endings if shard[:2] == self._shard()[:2])

@@ -12,7 +12,7 @@ from worker_cache._cache.options import Options, PathLike, require_callable
 from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats, Estimate
 from worker_cache._cache.watch import Changes
-from worker_cache._datasets import indexing, warming
+from worker_cache._datasets import estimating, indexing, warming
 from worker_cache._datasets.jobs import WorkerSetup, run_one
 from worker_cache._datasets.wrapper import Wrapper, length_of
 from worker_cache._errors import CacheError
@@ -142,7 +142,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         multiprocessing_context: Any = None,
     ) -> Estimate:
         """The size of a complete cache and the time to fill it, from a few samples that are not stored."""
-        return warming.estimate(self, warming.worker_setup(num_workers, worker_init_fn, multiprocessing_context))
+        return estimating.estimate(self, warming.worker_setup(num_workers, worker_init_fn, multiprocessing_context))
 
     def clear(self) -> None:
         if self._cache.site.variants()[1:]:  # only a check can tell which of them is ours

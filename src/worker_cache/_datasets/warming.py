@@ -1,4 +1,4 @@
-"""Fills a cache ahead of training, and estimates what that will take."""
+"""Fills a cache ahead of training."""
 
 from __future__ import annotations
 
@@ -6,36 +6,31 @@ import contextlib
 import functools
 import math
 import os
-import statistics
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 from torch._utils import ExceptionWrapper
 from tqdm.auto import tqdm
 
 from worker_cache._cache import randomness
-from worker_cache._cache.cache import pack_sample
 from worker_cache._cache.folder import size_of
 from worker_cache._cache.sizes import format_size
-from worker_cache._cache.stats import Estimate
 from worker_cache._cache.trust import Verdict
 from worker_cache._datasets.jobs import Workers, WorkerSetup, run_one
 from worker_cache._errors import CacheError, UncacheableError
-from worker_cache._store import lmdb_store
 from worker_cache._system import processes
 
 if TYPE_CHECKING:
     from worker_cache._datasets.map_style import CachedDataset
 
+Failure = ExceptionWrapper | UncacheableError | None
+
 #: Short enough for a lively bar and a prompt Ctrl-C, long enough that the messages cost nothing.
 _JOB_SECONDS = 0.1
 _LARGEST_JOB = 4096
-_FEWEST_SAMPLES, _MOST_SAMPLES = 16, 256
-_ESTIMATE_SECONDS = 5.0
 
 
 class _Report(NamedTuple):
@@ -44,7 +39,7 @@ class _Report(NamedTuple):
     seconds: float
     #: Nothing more can be stored.
     stop: bool = False
-    failure: ExceptionWrapper | UncacheableError | None = None
+    failure: Failure = None
 
 
 def worker_setup(count: int | None, worker_init_fn: Callable[[int], None] | None, context: Any) -> WorkerSetup:
@@ -62,7 +57,7 @@ def warm(dataset: CachedDataset[Any], setup: WorkerSetup, indices: Iterable[Any]
     cache = dataset._cache
     if cache.site.options.read_only:
         raise CacheError(f"cannot warm {dataset.path}: it was opened with read_only=True.")
-    wanted = _all_indices(dataset) if indices is None else list(indices)
+    wanted = all_indices(dataset) if indices is None else list(indices)
     known = cache.trust.known(dataset._source)
     settled = known is not None and known.verdict == Verdict.SETTLED and setup.worker_init_fn is None
     has_entries = cache.site.variants()[1:] or dataset._measure()[0]
@@ -92,7 +87,7 @@ def warm(dataset: CachedDataset[Any], setup: WorkerSetup, indices: Iterable[Any]
             schedule, todo = _Schedule(todo, max(setup.count, 1), wait), []
             with contextlib.closing(workers.run(schedule)) as reports:  # type: ignore[type-var]
                 for report in reports:
-                    _raise(report.failure)
+                    raise_failure(report.failure)
                     schedule.note(report)
                     todo += report.busy
                     bar.set_postfix_str(format_size(size_of(dataset.path)), refresh=False)
@@ -107,7 +102,7 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     _lock = threading.RLock()
 
 
-def _all_indices(dataset: CachedDataset[Any]) -> range:
+def all_indices(dataset: CachedDataset[Any]) -> range:
     try:
         return range(len(dataset))
     except TypeError:
@@ -116,7 +111,7 @@ def _all_indices(dataset: CachedDataset[Any]) -> range:
         ) from None
 
 
-def _raise(failure: ExceptionWrapper | UncacheableError | None) -> None:
+def raise_failure(failure: Failure) -> None:
     if isinstance(failure, UncacheableError):
         raise failure
     if failure is not None:
@@ -146,7 +141,7 @@ def _fill(indices: list[Any], wait: bool, dataset: CachedDataset[Any]) -> _Repor
     cache, source = dataset._cache, dataset._source
     start, done = time.monotonic(), 0
     busy: list[Any] = []
-    failure: ExceptionWrapper | UncacheableError | None = None
+    failure: Failure = None
     with randomness.preserved(source.watch.generators if not processes.is_helper() else ()):
         for index in indices:
             try:
@@ -165,43 +160,3 @@ def _fill(indices: list[Any], wait: bool, dataset: CachedDataset[Any]) -> _Repor
             if failure is not None:
                 break
     return _Report(done, busy, time.monotonic() - start, failure=failure)
-
-
-def estimate(dataset: CachedDataset[Any], setup: WorkerSetup) -> Estimate:
-    count = len(_all_indices(dataset))
-    if not count:
-        return Estimate(0, 0.0)
-    size, seconds, failure = run_one(dataset, setup, _measure)
-    _raise(failure)
-    return Estimate(round(size * count), seconds * count / max(min(setup.count, processes.usable_cpus()), 1))
-
-
-def _measure(dataset: CachedDataset[Any]) -> tuple[float, float, ExceptionWrapper | UncacheableError | None]:
-    """Bytes and seconds for one sample. Nothing is stored."""
-    cache, source, count = dataset._cache, dataset._source, len(dataset)
-    sizes: list[float] = []
-    times: list[float] = []
-    # Steps of the golden ratio cover a sorted dataset evenly wherever they stop, and match no period in it.
-    places = (
-        np.arange(count) if count <= _FEWEST_SAMPLES else (np.arange(_MOST_SAMPLES) * 0.6180339887 + 0.5) % 1 * count
-    )
-    with randomness.preserved(source.watch.generators):
-        for index in dict.fromkeys(places.astype(int).tolist()):
-            (key,), (argument,) = dataset._keyed([index])
-            start = time.monotonic()
-            try:
-                raw = pack_sample(cache.site, key, cache.decoder.call(source, argument))[0]
-            except UncacheableError as error:
-                return 0, 0, UncacheableError(f"{source.describe(argument)}: {error}")
-            except Exception:
-                return 0, 0, ExceptionWrapper(where=f"while decoding sample {index}")
-            times.append(time.monotonic() - start)
-            sizes.append(lmdb_store.footprint(len(raw)) if cache.site.options.backend == "lmdb" else len(raw) + 16)
-            sure = (
-                len(sizes) >= _FEWEST_SAMPLES
-                and statistics.stdev(sizes) < 0.07 * statistics.mean(sizes) * len(sizes) ** 0.5
-            )
-            if sure or (len(sizes) >= 4 and sum(times) > _ESTIMATE_SECONDS):
-                break
-    # The first decode also pays for imports and for opening handles.
-    return statistics.mean(sizes), statistics.mean(times[1:] or times), None
