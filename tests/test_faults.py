@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
 import time
 
@@ -276,3 +277,13 @@ def test_a_flipped_version_is_damage_and_costs_no_entry(cache_dir):
     manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 3'))
     with pytest.warns(StaleCacheWarning, match="manifest"):
         assert CachedDataset(Images(), cache_dir).stats().complete
+
+
+@pytest.mark.parametrize("place", [3, 14, 15])
+@pytest.mark.parametrize("index", [0, 40, 88, 149])
+def test_a_flipped_bit_in_an_lmdb_key_is_repaired(cache_dir, index, place):
+    with filled(Images(150, side=2), cache_dir, backend="lmdb") as dataset:
+        data, key = dataset.path / "data.mdb", index.to_bytes(16, "big") + b"\xff" * 4
+    for found in re.finditer(re.escape(key), data.read_bytes()):
+        flip(data, found.start() + place, 4)
+    survives(cache_dir, "lmdb", 2)

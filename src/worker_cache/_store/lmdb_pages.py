@@ -25,7 +25,11 @@ _INTEGER_KEYS = 0x08
 _NO_PAGE = 2**64 - 1
 _PAGES_AT_ONCE = 256
 
+#: A page, and the range that its keys must lie in.
+_CHILD = np.dtype([("page", "i8"), ("low", f"S{KEY_SIZE + 1}"), ("high", f"S{KEY_SIZE + 1}")])
+
 Numbers = NDArray[np.int64]
+Children = NDArray[np.void]
 
 
 class Meta(NamedTuple):
@@ -91,16 +95,17 @@ class _Walk:
         if not depth:
             return
         _require(root <= self.last, "a root outside the file")
-        level = np.array([root], np.int64)
+        level = np.array([(root, b"", b"\xff" * (KEY_SIZE + 1))], _CHILD)
         for height in range(depth, 0, -1):
             _require(len(level) <= self.last, "a loop")
-            self.claim(level, 1)
-            level.sort()
+            self.claim(level["page"], 1)
+            level = level[level["page"].argsort()]
             blocks = (level[start : start + _PAGES_AT_ONCE] for start in range(0, len(level), _PAGES_AT_ONCE))
             level = np.concatenate([self.pages(block, height == 1, key_size, values) for block in blocks])
 
-    def pages(self, numbers: Numbers, leaves: bool, key_size: int, values: list[Numbers] | None) -> Numbers:
+    def pages(self, level: Children, leaves: bool, key_size: int, values: list[Numbers] | None) -> Children:
         """Check some pages of one level, and return their children."""
+        numbers = level["page"]
         raw = b"".join([self.file.read(number * self.size, self.size) for number in numbers.tolist()])
         _require(len(raw) == len(numbers) * self.size, "been cut short")
         words = np.frombuffer(raw, "<u2")
@@ -128,8 +133,17 @@ class _Walk:
         last = position == counts[page] - 1
         _require(ordered_start[firsts] == np.arange(len(numbers)) * self.size + upper, "a gap in a page")
         _require(ordered_end == np.where(last, (page + 1) * self.size, np.roll(ordered_start, -1)), "overlapping nodes")
+        children = np.zeros(len(page), _CHILD)
+        if key_size == KEY_SIZE:
+            # A key that is out of order would hide its neighbours from every search, even once they are written again.
+            keys = np.ndarray(len(raw), f"S{KEY_SIZE}", raw + bytes(KEY_SIZE + 8), 8, (1,))[start]
+            children["low"] = keys if leaves else np.where(position == 0, level["low"][page], keys)
+            children["high"] = np.where(last, level["high"][page], np.roll(children["low"], -1))
+            _require((children["low"] < children["high"]).all(), "keys out of order")
+            _require(children["low"][firsts] >= level["low"], "keys out of order")
         if not leaves:
-            return _join(low, high, flags)
+            children["page"] = _join(low, high, flags)
+            return children
 
         _require(flags <= 1, "a node of the wrong kind")
         data = start + 8 + key_size
@@ -140,7 +154,7 @@ class _Walk:
             inline = zip(data[~big].tolist(), length[~big].tolist(), strict=True)
             values.extend(_page_list(raw[offset : offset + size]) for offset, size in inline)
             values.extend(map(self.long_page_list, overflow.tolist(), length[big].tolist()))
-        return np.empty(0, np.int64)
+        return children[:0]
 
     def long_page_list(self, page: int, length: int) -> Numbers:
         raw = self.file.read(page * self.size, _HEADER + length)
