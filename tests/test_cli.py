@@ -62,12 +62,14 @@ def test_info_covers_compression_streams_and_functions(run, cache_dir, backend):
     assert not list(cache_dir.iterdir())
 
 
-@pytest.mark.parametrize("harm", ["entry", "truncation", "manifest"])
+@pytest.mark.parametrize("harm", ["entry", "truncation", "missing file", "manifest"])
 def test_verify_finds_damage_and_repair_removes_it(run, cache_dir, backend, harm):
     path = build(cache_dir, 8, backend=backend)
     assert "24 entries checked, nothing damaged" in run("verify", cache_dir)
     if harm == "entry":
         damage_sample(path, 5)
+    elif harm == "missing file":
+        next(path.glob("data*")).unlink()
     elif harm == "truncation":
         os.truncate(data := next(path.glob("data*")), data.stat().st_size - 10)
     else:
@@ -196,6 +198,8 @@ def test_warm_under_torchrun(tmp_path):
     [
         (["ls", "/no/such/folder"], "does not exist"),
         (["info", __file__], "not a folder"),
+        (["ls", "~no-such-user/x"], "cannot be followed"),
+        (["doctor", f"{__file__}/x"], "not a folder"),
         (["verify", "."], "no cache"),
         (["prune", "."], "--older-than"),
         (["prune", ".", "--older-than", "3m"], "ambiguous"),

@@ -54,7 +54,9 @@ class Manifest:
     def of(cls, kind: str, name: str, backend: str, length: int | None, parts: dict[str, str]) -> Manifest:
         parts = {**parts, "class": name, "backend": backend, "length": str(length)}
         identity = _digest([kind, parts])
-        shown = {label[:200]: value[:100] for label, value in list(parts.items())[-_MAX_PARTS:]}
+        # If there are too many to keep, drop those of the code that is farthest from the dataset.
+        labels = sorted(parts, key=lambda label: "." in label or "(used by" in label)[:_MAX_PARTS]
+        shown = {label[:200]: parts[label][:100] for label in labels}
         return cls(kind, name, identity, backend, length, shown)
 
     @property
@@ -75,10 +77,12 @@ class Manifest:
             elif old != new:
                 hidden = old.startswith("#") or new.startswith("#")
                 phrases.append(f"{label} changed" if hidden else f"{label} changed from {old} to {new}")
+        if not phrases:
+            return ["only the samples differ" if self.identity == earlier.identity else "code that it reaches changed"]
         return sorted(phrases, key=lambda phrase: " changed" not in phrase)
 
     def explain(self, earlier: Manifest) -> str:
-        phrases = self.differences(earlier) or ["only the samples differ"]
+        phrases = self.differences(earlier)
         return "; ".join(phrases[:6]) + (f"; and {len(phrases) - 6} more" if len(phrases) > 6 else "")
 
 

@@ -41,14 +41,15 @@ class Survey:
 @dataclasses.dataclass
 class Findings:
     checked: int = 0
+    length: int | None = None
     damaged: list[str] = dataclasses.field(default_factory=list)
 
 
 @contextlib.contextmanager
-def _opened(path: Path, *, writable: bool = False) -> Iterator[Store]:
+def _opened(path: Path, backend: str, *, writable: bool = False) -> Iterator[Store]:
     locks = Locks.at(path / folders.LOCK_FILE) if writable else None
     store: Store
-    if (path / "data.mdb").exists():
+    if backend == "lmdb":
         store = lmdb_store.LmdbStore(path, locks, beside_writers=folders.in_use(path))
     else:
         store = mmap_store.MmapStore(path, locks)
@@ -65,7 +66,7 @@ def survey(path: Path, *, sample: bool = False) -> Survey:
         found.manifest = manifests.read(path)
         endings = {}
         for part in folders.recordings_in(path) or [path]:
-            with _opened(part) as store:
+            with _opened(part, found.manifest.backend) as store:
                 dense = store.dense_keys()
                 named = [key for key in store.named_keys() if key != recordings.END]
                 found.entries += len(dense) + len(named)
@@ -100,18 +101,27 @@ def verify(path: Path, *, repair: bool) -> Findings:
     findings = Findings()
     seed = int(path.name.partition(".")[0][-16:], 16)  # from the name, because the manifest may be damaged
     for part in (path, *folders.recordings_in(path)):
+        backend = "lmdb" if (part / "data.mdb").exists() else "mmap"
         try:
             with contextlib.suppress(FileNotFoundError):
-                manifests.read(part)
+                manifest = manifests.read(part)
+                backend, findings.length = manifest.backend, manifest.length
         except DamageError as error:
             findings.damaged.append(str(error))
             if repair:
                 (part / manifests.NAME).unlink()
+        names = lmdb_store.FILES[:1] if backend == "lmdb" else mmap_store.FILES
+        missing = [name for name in names if not (part / name).exists()]
+        if folders.is_cache(path):  # unless it has just been cleared
+            findings.damaged += [f"the file {name} is missing" for name in missing]
         try:
-            with contextlib.suppress(FileNotFoundError), _opened(part, writable=repair) as store:
+            with contextlib.suppress(FileNotFoundError), _opened(part, backend, writable=repair) as store:
                 _verify_entries(store, seed, findings, repair)
-        except DamageError as error:  # a writable store has dropped its file by now
+        except DamageError as error:
             findings.damaged.append(str(error))
+            if repair:  # the store has dropped its file, and opening it makes an empty one
+                with _opened(part, backend, writable=True):
+                    pass
     return findings
 
 

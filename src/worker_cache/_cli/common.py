@@ -14,9 +14,16 @@ class Mistake(Exception):
     """The command line names something that is wrong or missing."""
 
 
+def path_from(text: str) -> Path:
+    try:
+        return Path(text).expanduser().resolve()
+    except (RuntimeError, OSError) as error:  # an unknown ~user, or a loop of links
+        raise Mistake(f"{text!r} cannot be followed: {error}") from None
+
+
 def caches_at(text: str) -> list[Path]:
     """The caches in a folder, or the one that it is."""
-    root = Path(text).expanduser().resolve()
+    root = path_from(text)
     if not text or not root.is_dir():
         raise Mistake(f"{text!r} {'is not a folder' if root.exists() else 'does not exist'}. Give a cache_dir.")
     return [root] if folders.is_cache(root) else folders.caches_in(root)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from worker_cache._cache import budget, options, temporary
 from worker_cache._cache import folder as folders
 from worker_cache._cache.sizes import format_size
-from worker_cache._cli.common import Mistake, print_json, print_table
+from worker_cache._cli.common import Mistake, path_from, print_json, print_table
 from worker_cache._system import limits, space
 
 _SHM = Path("/dev/shm")
@@ -83,8 +83,8 @@ def _leftovers() -> Iterator[Check]:
 
 
 def doctor(args: argparse.Namespace) -> int:
-    root = Path(args.dir).expanduser().resolve() if args.dir else temporary.home()
-    if root.is_file():
+    root = path_from(args.dir) if args.dir else temporary.home()
+    if any(path.is_file() for path in (root, *root.parents)):
         raise Mistake(f"{args.dir!r} is not a folder. Give a cache_dir.")
     checks = [*_limits(), *_storage(root), *_leftovers()]
     if args.json:

@@ -74,9 +74,7 @@ def _details(found: Survey, surveys: list[Survey]) -> dict[str, Any]:
         "compression_ratio": round(raw / stored, 2) if stored else None,
         "identity": own and own.parts,
         "differs_from": {
-            name: own.differences(other) or ["only the samples differ"]
-            for name, other in others.items()
-            if own and other and other.name == own.name
+            name: own.differences(other) for name, other in others.items() if own and other and other.name == own.name
         },
     }
 

@@ -21,6 +21,7 @@ def _report(path: Path, repair: bool) -> dict[str, Any]:
     return {
         "path": str(path),
         "checked": findings.checked,
+        "length": findings.length,
         "damaged": findings.damaged,
         "repaired": repaired,
         "error": error,
@@ -35,8 +36,9 @@ def verify(args: argparse.Namespace) -> int:
         print_json(reports)
     for report in () if args.json else reports:
         damaged = report["damaged"]
-        outcome = report["error"] or f"{report['checked']:,} entries checked, {len(damaged) or 'nothing'} damaged"
-        print(printable(f"{Path(report['path']).name}: {outcome}"))
+        whole = f" of {report['length']:,}" if report["checked"] < (report["length"] or 0) else ""
+        outcome = f"{report['checked']:,}{whole} entries checked, {len(damaged) or 'nothing'} damaged"
+        print(printable(f"{Path(report['path']).name}: {report['error'] or outcome}"))
         for line in damaged[:10]:
             print(f"  {printable(line)}")
         if damaged:

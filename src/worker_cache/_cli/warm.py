@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from worker_cache._cli.common import Mistake, print_json
+from worker_cache._cli.common import Mistake, path_from, print_json
 from worker_cache._errors import CacheError
 
 
@@ -29,7 +29,7 @@ def _import(name: str) -> ModuleType:
             raise Mistake(
                 f"there is no module {name!r}. Run this where it can be imported, or give a file.py."
             ) from None
-    path = Path(name).expanduser().resolve()
+    path = path_from(name)
     spec = importlib.util.spec_from_file_location(path.stem, path) if path.is_file() else None
     if spec is None or spec.loader is None:
         raise Mistake(f"there is no Python file {name!r}.")
