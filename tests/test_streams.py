@@ -76,7 +76,9 @@ def test_a_pass_that_was_cut_short_is_not_replayed_and_leaves_no_pile(backend):
 
 class Failing(Stream):
     def __iter__(self):
-        yield from super().__iter__()
+        dealt = Stream()
+        dealt.epoch = os.environ.get("FAIL")  # so each pass gives the workers other samples
+        yield from dealt
         if os.environ.get("FAIL") == str(get_worker_info().id):
             raise OSError("connection lost")
 
@@ -85,12 +87,10 @@ def test_recordings_of_different_passes_are_never_mixed(monkeypatch):
     stream = CachedIterableDataset(Failing())
     for failing in "10":
         monkeypatch.setenv("FAIL", failing)
-        stream.epoch += 1
         with pytest.raises(OSError, match="connection lost"):
             list(DataLoader(stream, num_workers=2))
     monkeypatch.delenv("FAIL")
     for _ in range(2):
-        stream.epoch += 1
         assert sorted(epoch(DataLoader(stream, num_workers=2))) == ALL
     assert stream.stats().hits == 20
 
@@ -140,14 +140,17 @@ def test_shuffle_gives_a_new_seeded_order_each_epoch(options):
     assert first == orders() and len(set(first[0])) == 4 and all(sorted(order) == ALL for order in first[0])
 
 
-def test_set_epoch_that_only_reorders_keeps_the_recording_and_a_new_size_does_not(tally):
-    stream = CachedIterableDataset(Stream(20, tally), transform=lambda sample: sample)
-    for stream.epoch in range(12):
-        assert sorted(epoch(DataLoader(stream, num_workers=2))) == ALL
-    assert len(tally.take()) <= 20 + 4
-    stream.side = 4
-    with pytest.warns(StaleCacheWarning):
-        assert sorted(epoch(DataLoader(stream, num_workers=2), side=4)) == ALL
+class Curriculum(Stream):
+    def __iter__(self):
+        return ((image(index), index) for index in range(10 * (self.epoch + 1)))
+
+
+def test_a_stream_that_reads_a_changed_attribute_is_recorded_again():
+    stream = CachedIterableDataset(Curriculum(), shuffle=True)
+    with cache_warnings() as found:
+        for stream.epoch in (0, 1, 2, 2):
+            assert sorted(epoch(DataLoader(stream, num_workers=1))) == list(range(10 * (stream.epoch + 1)))
+    assert len(found) == 1 and "epoch, which has changed" in str(found[0]) and stream.stats().hits == 30
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

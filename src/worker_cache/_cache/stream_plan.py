@@ -59,11 +59,10 @@ class Planner:
                 "source", StaleCacheWarning, f"A source file of {self._source.name} has changed. It is recorded again."
             )
             return RECORD
-        if endings[0].state != state.read and not self._may_only_reorder():
+        if endings[0].state != state.read:  # a few samples cannot show that it was not lengthened or filtered
             self._warn_stale("stale", f"reads {state.names or 'state'}, which has changed, so it is recorded again")
             return RECORD
-        trusted = self._run.get(trust_flag(take, state)) or self._run.get(("reorders", take, state.names))
-        if trusted or not (options.spot_check or state.read):
+        if self._run.get(trust_flag(take, state)) or not (options.spot_check or state.read):
             return take
         if self._run.get("spent") + _CHECKS > CHECK_BUDGET:
             if not (options.spot_check and state.read):
@@ -77,16 +76,11 @@ class Planner:
         self._warn_stale("stale", f"yields other samples than were recorded{cause}, so it is recorded again")
         return RECORD
 
-    def _may_only_reorder(self) -> bool:
-        """Whether a few samples may vouch for the change. They cannot show that a stream got longer or was filtered.
-
-        So only the epoch may have changed, and only on a single rank: one of several may be dealt other samples.
-        """
-        changed = [path for path, change in self._source.watch.changes().items() if change.is_read]
-        return self._shard.ranks == 1 and bool(changed) and all("epoch" in path.lower() for path in changed)
-
     def _warn_stale(self, topic: str, what: str) -> None:
-        cure = "If it is meant to differ between epochs, put @cached on its slow step instead."
+        cure = (
+            "If only its order should differ between epochs, leave that to shuffle=True. "
+            "If its samples should, put @cached on its slow step instead."
+        )
         self._run.warn(topic, StaleCacheWarning, f"{self._source.name} {what} (at {self._site.path}). {cure}")
 
     def _agrees(self, take: int) -> bool:
@@ -120,7 +114,5 @@ class Planner:
         for found in itertools.chain.from_iterable(self._tape.all(shard, take) for shard in self._shard.siblings()):
             # Of a random stream only the shapes can be compared.
             if found.layout == layout and (drew or content_of(layout, found.body()) == content):
-                if self._state.read and not drew:
-                    self._run.set(("reorders", take, self._state.names), 1)
                 return True
         return False

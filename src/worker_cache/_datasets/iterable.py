@@ -21,7 +21,7 @@ from worker_cache._datasets.wrapper import Wrapper
 from worker_cache._errors import CacheWarning
 from worker_cache._transport.sharing import guard_worker
 
-_OTHER_CURES = " To shuffle, pass shuffle=True. If the steps cannot be parted, put @cached on the slow one instead."
+_OTHER_CURES = " Leave shuffling to shuffle=True. If the steps cannot be parted, put @cached on the slow one instead."
 
 T_co = TypeVar("T_co", covariant=True)
 
