@@ -256,3 +256,56 @@ def test_misuse():
     with pytest.raises(TypeError, match="same arguments as the function: self, number"):
         cached(key=lambda number: number)(Reader.read)
     assert pickle.loads(pickle.dumps(cached()(abs)))(-2) == 2
+
+
+def first_of(rows):
+    return rows[0]
+
+
+class Rows:
+    def __init__(self, rows):
+        self.rows, self.epoch = rows, 0
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __call__(self):
+        return self.rows[-1], self.epoch
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda self: self[0],
+        lambda self: len(self),
+        lambda self: self(),
+        lambda self: first_of(self),
+        lambda self, at=0: (self, at)[0][at],
+        lambda self: [self[at] for at in (0,)],
+        lambda self: getattr(self, "ro" + "WS".lower())[0],
+    ],
+)
+def test_state_that_a_method_reaches_indirectly_counts(method):
+    function, first, second = cached(spot_check=False)(method), Rows([1]), Rows([2, 3])
+    assert [function(first), function(second)] == [method(first), method(second)]
+    first.rows = [4, 5, 6]
+    assert function(first) == method(first)
+
+
+def test_special_methods_do_not_count_for_a_method_that_uses_only_attributes():
+    function = cached(spot_check=False)(lambda self: self.rows[0] if hasattr(self, "rows") else None)
+    rows = Rows([1])
+    for rows.epoch in range(3):
+        assert function(rows) == 1
+    assert function.stats().misses == 1
+
+
+def test_new_weights_in_a_model_that_a_method_calls():
+    function, rows = cached(lambda self: self.model(torch.ones(2)).item()), Rows([])
+    rows.model = torch.nn.Linear(2, 1)
+    for _ in range(3):
+        assert function(rows) == rows.model(torch.ones(2)).item()
+        rows.model.load_state_dict(torch.nn.Linear(2, 1).state_dict())

@@ -6,6 +6,7 @@ import random
 import time
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from support import (
@@ -23,6 +24,7 @@ from support import (
     read_all,
     seed_all,
 )
+from torch.utils.data import ConcatDataset, Subset
 
 from worker_cache import CachedDataset, DataLoader, FrozenRandomnessWarning, StaleCacheWarning
 from worker_cache._cache import spot_check
@@ -381,3 +383,44 @@ def test_checks_leave_the_generators_as_they_found_them(cache_dir):
         states.append(random_state())
     CachedDataset(plain, cache_dir, transform=identity)[0]
     assert states[0] == states[1] == random_state()
+
+
+class Embedded(Images):
+    def __init__(self):
+        super().__init__(4)
+        self.model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(1, 1)) for _ in range(60)))
+
+    def __getitem__(self, index):
+        return self.model(torch.ones(1)).item()
+
+
+def test_a_change_deep_inside_is_noticed():
+    inner = Embedded()
+    dataset = filled(ConcatDataset([Subset(inner, range(4))]))
+    inner.model[-1].load_state_dict({"0.weight": torch.zeros(1, 1), "0.bias": torch.tensor([50.0])})
+    with pytest.warns(StaleCacheWarning):
+        assert dataset[3] == 50
+
+
+@pytest.mark.parametrize("members", [4, 40])
+def test_a_change_to_one_member_of_a_concatenation_is_not_left_to_a_few_samples(members):
+    parts = [Images(5) for _ in range(members)]
+    dataset = filled(ConcatDataset(parts))
+    parts[1].side = 4
+    with pytest.warns(StaleCacheWarning, match="cannot vouch"):
+        assert dataset[5][0].shape == (3, 4, 4)
+
+
+class Framed(Images):
+    def __getitem__(self, index):
+        return int(self.table["label"].iloc[index])
+
+
+def test_assigning_a_column_of_a_data_frame_is_noticed():
+    inner = Framed()
+    inner.table = pandas.DataFrame({"label": range(24), "other": range(24), "name": "x"})
+    dataset = filled(inner)
+    assert dataset[3] == 3 and dataset.stats().hits == 1
+    inner.table["label"] = inner.table["label"] + 1
+    with pytest.warns(StaleCacheWarning):
+        assert dataset[3] == 4

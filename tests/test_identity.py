@@ -15,6 +15,8 @@ import torch
 from support import Images, Made, cache_warnings, python
 
 from worker_cache import CachedDataset, DataLoader, StaleCacheWarning
+from worker_cache._cache.identity.origins import is_users
+from worker_cache._cache.manifest import Manifest
 
 HELPERS = """
 import functools
@@ -357,3 +359,17 @@ def test_every_row_of_a_long_table_counts(row):
     tables = (names, list(names), swapped, [*names[:-1], "/a/1999"], [*names[:-1], "a1999"])
     first, again, *others = (CachedDataset(holding(list(map(row, table)))).path.name for table in tables)
     assert first == again and len({first, *others}) == 4
+
+
+def test_a_package_installed_outside_site_packages_is_not_the_users_code(tmp_path):
+    (tmp_path / "kit-1.0.dist-info").mkdir()
+    (tmp_path / "kit-1.0.dist-info" / "RECORD").write_text("kit/__init__.py,,\nsingle.py,,\n")
+    files = {"kit.part": "kit/part.py", "single": "single.py", "mine": "mine.py", "own.kit": "own/kit/__init__.py"}
+    found = [name for name, file in files.items() if is_users({"__name__": name, "__file__": str(tmp_path / file)})]
+    assert found == ["mine", "own.kit"]
+
+
+def test_attributes_are_named_however_many_parts_there_are():
+    code = {f"Big.method{number}": "#1" for number in range(6000)}
+    old, new = (Manifest.of("dataset", "Big", "mmap", 1, {"attribute size": size, **code}) for size in "12")
+    assert new.explain(old) == "attribute size changed from 1 to 2"

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 from xxhash import xxh3_64_intdigest
 
 from worker_cache._cache.identity import bytecode, origins
@@ -29,7 +30,7 @@ _MOST_VALUES = 2000
 _MOST_ITEMS = 32
 #: A longer sequence is a table, such as files or labels, and not a setting, such as a size.
 _LONGEST_SETTING = 4
-_DEEPEST = 6
+_DEEPEST = 32
 _PROBES = 8
 
 
@@ -41,6 +42,8 @@ class Scan:
         self.values: dict[str, int] = {}
         self.tables: dict[str, list[Any]] = defaultdict(list)
         self.generators: list[Any] = []
+        #: How the paths start that lead into one of several datasets.
+        self.in_parts: tuple[str, ...] = ()
         self._code: list[Any] = []
         self._shared: list[tuple[str, Any]] = []
         self._views: list[Collection[Any]] = []
@@ -64,10 +67,10 @@ class Scan:
 
     def _walk(self, roots: list[tuple[str, Any]]) -> None:
         pending = deque((path, value, 0) for path, value in roots)
-        for _ in range(_MOST_VALUES):
-            if not pending:
-                break
+        left = _MOST_VALUES
+        while pending and left:
             path, value, depth = pending.popleft()
+            left -= not (isinstance(value, (dict, set)) and not value)  # each layer of a model has a dozen of those
             if isinstance(value, _SCALARS):
                 self._note(path, hex(value) if type(value) is int else value[:4096] if type(value) is bytes else value)
             elif isinstance(value, GENERATOR_TYPES):
@@ -124,6 +127,9 @@ class Scan:
         self._note(path, len(value))
         if isinstance(value, (list, dict, set)) and (value or "._" not in f".{path}"):
             self._sized.append(value)
+        first = next(iter(value.values() if isinstance(value, dict) else value), None)
+        if is_concatenation := len(value) > 1 and isinstance(first, Dataset):
+            self.in_parts += (f"{path}.",)
         if isinstance(value, dict) and len(value) <= 4 * _MOST_ITEMS:
             self._views += [value.values()] if value else []
             return [*value.keys(), *value.values()]
@@ -133,7 +139,7 @@ class Scan:
             return sorted(map(ascii, value)) if len(value) <= _MOST_ITEMS else []
         if isinstance(value, dict):
             return list(itertools.islice(value.items(), _PROBES))
-        if len(value) <= _MOST_ITEMS:
+        if len(value) <= _MOST_ITEMS or is_concatenation:
             self._views += [value] if value and isinstance(value, list) else []
             return list(value)
         # A few items of a long list are enough to see it shuffled or resampled.
@@ -166,6 +172,11 @@ class Scan:
             steps = _spread(shape)
             self._probes.append(lambda: value[steps].tobytes())
             self._note(path, value[steps].tolist())
+        elif hasattr(manager := origins.own_dict(value).get("_mgr"), "blocks"):
+            # pandas replaces one or the other when a column is assigned.
+            self._places += [(_Attributes(value), "_mgr"), (_Attributes(manager), "blocks")]
+            some = value.iloc[_spread(shape[:1])[0]].to_numpy(object)
+            self._note(path, some[..., : 8 * _MOST_ITEMS].tolist())
 
     def _poll(self) -> list[Any]:
         return [*map(len, self._sized), *[probe() for probe in self._probes]]

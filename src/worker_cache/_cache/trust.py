@@ -46,7 +46,7 @@ class State(NamedTuple):
     #: A digest of the names of the others, which are checked once, whatever values they go on to take.
     unread: int
     names: str
-    #: A table that decoding reads has changed, which a few samples cannot vouch for.
+    #: What has changed may affect only some samples, so a few cannot vouch for it.
     is_beyond_checks: bool
 
 
@@ -68,7 +68,7 @@ def state_of(source: Source, site: Site) -> State:
     read = [(path, change.digest) for path, change in changes if change.is_read]
     unread = [path for path, change in changes if not change.is_read] if site.options.spot_check else []
     names = ", ".join(([path or "its contents" for path, _ in read] or unread)[:4])
-    return State(_digest(read), _digest(unread), names, any(change.is_table for _, change in changes))
+    return State(_digest(read), _digest(unread), names, any(change.is_partial for _, change in changes))
 
 
 class Trust:

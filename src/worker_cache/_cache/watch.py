@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from worker_cache._cache.identity.reach import ENTRY_POINTS, Reach
+from worker_cache._cache.identity.reach import Reach
 from worker_cache._cache.identity.state import Hasher
 from worker_cache._cache.scan import Scan
 from worker_cache._system.forks import ForkAware
@@ -19,8 +19,8 @@ class Change(NamedTuple):
     digest: int
     #: Whether decoding mentions the attribute at all.
     is_read: bool
-    #: A table, such as files or labels, that held other values before. A few samples cannot vouch for that.
-    is_table: bool
+    #: It may affect only some samples, as a table of labels or a member of a concatenation does.
+    is_partial: bool
 
 
 Changes = dict[str, Change]
@@ -48,7 +48,7 @@ class Watch(ForkAware):
             self._root = weakref.ref(root)
         except TypeError:
             self._root = lambda: root
-        self._method = method
+        self._method = None if method is None else (root if isinstance(root, type) else type(root), method)
         self._reaches: dict[tuple[Any, ...], Reach] = {}
         self._scan = Scan(root, self._reach)
         self._values, self._tables = dict(self._scan.values), dict(self._scan.tables)
@@ -59,8 +59,8 @@ class Watch(ForkAware):
     def _reach(self, code: list[Any]) -> Reach:
         key = tuple(dict.fromkeys(code))
         if key not in self._reaches:
-            entry_points = ENTRY_POINTS if self._method is None else {"__call__", "forward"}
-            self._reaches = {**dict(list(self._reaches.items())[-3:]), key: Reach([*key, self._method], entry_points)}
+            reach = Reach(key) if self._method is None else Reach(key, {"__call__", "forward"}, self._method)
+            self._reaches = {**dict(list(self._reaches.items())[-3:]), key: reach}
         return self._reaches[key]
 
     def after_fork(self) -> None:
@@ -77,6 +77,12 @@ class Watch(ForkAware):
                 if not self._decoding:
                     self._rescan(by_decoding=False)
         return self._changes
+
+    def is_unused(self, path: str) -> bool:
+        """Whether a path lies in an attribute of `root` that decoding has no way to."""
+        scan, top = self._scan, path.partition(".")[0]
+        is_variable = any(f"{path}.".startswith(f"{label}.") for label in scan.variables)
+        return bool(top) and not (is_variable or top in scan.reach.names or scan.reach.looks_up_names)
 
     def decoding(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call the user's code."""
@@ -118,4 +124,5 @@ class Watch(ForkAware):
         if is_read and not _same_objects(before, now):
             digest = _digest(now)
             same = same and digest == _digest(before)
-        return self._inherited.get(path) if same else Change(digest, is_read, is_read and bool(before))
+        is_partial = bool(before) or path.startswith(scan.in_parts)
+        return self._inherited.get(path) if same else Change(digest, is_read, is_read and is_partial)

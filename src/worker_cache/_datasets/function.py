@@ -142,7 +142,7 @@ class CachedFunction(ForkAware, Generic[R]):
         if source is not None and not (changes := source.watch.changes()):
             return source
         fresh = _CallSource(self._function, self._name, self._files, instance)
-        if source is not None and not any(change.is_read for change in changes.values()):
+        if source is not None and instance is not None and all(map(source.watch.is_unused, changes)):
             fresh.state = source.state
         elif source is not None or instance is not None:
             fresh.state = self._state_of(instance)

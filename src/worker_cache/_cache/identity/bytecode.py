@@ -11,6 +11,7 @@ import dis
 import functools
 import hashlib
 import inspect
+import re
 from types import CodeType
 from typing import Any
 
@@ -19,6 +20,9 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _CALLING_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 _LOADS_VARIABLE = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF")
 _ONLY_ADDS = {"append", "appendleft", "extend", "add_", "get_lock"}
+_INSPECTORS = ("getattr", "hasattr", "setattr", "isinstance", "type", "id", "vars")
+#: The object, the name, perhaps a default, and the call.
+_LITERAL_LOOKUP = re.compile(r"(PUSH_NULL )?LOAD_\w+ (LOAD_ATTR )*LOAD_CONST (LOAD_(CONST|SMALL_INT) )?(PRE)?CALL")
 _OPERANDS = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_DEREF")
 
 
@@ -87,18 +91,13 @@ def _note_use(steps: list[dis.Instruction], place: int, found: Summary) -> None:
         found.counted.add(value)
     elif name not in _LOADS_VARIABLE:
         found.names.add(value)
-    elif value != "getattr" or not _is_literal_lookup(steps[place + 1 : place + 6]):
+    elif value != "getattr" or not _is_literal_lookup(steps[place + 1 : place + 9]):
         found.variables.add(value)
 
 
 def _is_literal_lookup(after: list[dis.Instruction]) -> bool:
     """`getattr(x, "name")`, which is no more than `x.name`."""
-    steps = [step for step in after if step.opname not in ("PUSH_NULL", "LOAD_ATTR")]
-    return (
-        len(steps) > 2
-        and steps[1].opname == "LOAD_CONST"
-        and steps[2].opname.startswith(("LOAD_CONST", "CALL", "PRECALL"))
-    )
+    return _LITERAL_LOOKUP.match(" ".join(step.opname for step in after)) is not None
 
 
 def _only_adds(steps: list[dis.Instruction], place: int) -> bool:
@@ -123,6 +122,24 @@ def _only_adds(steps: list[dis.Instruction], place: int) -> bool:
         return False
     in_place = after[1].opname == "INPLACE_ADD" or after[1].argrepr == "+="
     return copies(place + 2, 2) or (in_place and after[2].opname.startswith("STORE") and after[2].argval == own.argval)
+
+
+@functools.lru_cache(maxsize=4096)
+def uses_whole(code: CodeType, variable: str) -> bool:
+    """Whether a variable is used for more than its attributes, as in `x[i]`, `len(x)`, `x(i)` or `helper(x)`."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in {*_PADDING, "PUSH_NULL"}]
+    kind = "LOAD_DEREF" if variable in (*code.co_cellvars, *code.co_freevars) else "LOAD_FAST"
+    for before, step, after in zip([steps[0], *steps], steps, steps[1:], strict=False):
+        # Python 3.13 joins two uses of local variables into one step.
+        *earlier, last = step.argval if "_FAST" in step.opname and type(step.argval) is tuple else [step.argval]
+        if step.opname.startswith(kind) and variable in earlier and before.argval not in _INSPECTORS:
+            return True
+        is_inspected = before.opname == "LOAD_GLOBAL" and before.argval in _INSPECTORS
+        is_attribute = after.opname.endswith(("_ATTR", "_METHOD")) or after.opname in ("COPY", "DUP_TOP")
+        if kind in step.opname and last == variable and not is_inspected and not is_attribute:
+            return True
+    inner = (each for each in code.co_consts if isinstance(each, CodeType) and variable in each.co_freevars)
+    return any(uses_whole(each, variable) for each in inner)
 
 
 def _constant(value: Any, found: Summary) -> Any:

@@ -8,10 +8,12 @@ import importlib.metadata
 import importlib.util
 import io
 import os
+import re
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 _MAIN = ("__main__", "__mp_main__")
@@ -22,8 +24,22 @@ _SERVICE_PACKAGES = {
 _HANDLE_PACKAGES = {*_SERVICE_PACKAGES, "socket", "_socket", "sqlite3", "mmap", "weakref", "zipfile", "tarfile", "h5py"}
 
 
-def _is_installed_file(file: str) -> bool:
-    return "/site-packages/" in file or "/dist-packages/" in file or file.startswith(sysconfig.get_path("stdlib") + "/")
+@functools.lru_cache(maxsize=4096)
+def _is_installed_file(file: str, top: str) -> bool:
+    if "/site-packages/" in file or "/dist-packages/" in file or file.startswith(sysconfig.get_path("stdlib") + "/"):
+        return True
+    # Anywhere else, as after `pip install --target`, an installer leaves a list of its files beside the package.
+    path = Path(file)
+    return any(each.name in _installed_in(each.parent) for each in (path, *path.parents) if each.stem == top)
+
+
+@functools.cache
+def _installed_in(folder: Path) -> set[str]:
+    names: set[str] = set()
+    with contextlib.suppress(OSError):
+        for listing in folder.glob("*.dist-info/RECORD"):
+            names.update(re.findall(r"^[^/,\n]+", listing.read_text(errors="replace"), re.MULTILINE))
+    return names
 
 
 def is_users(namespace: Mapping[str, Any]) -> bool:
@@ -34,7 +50,7 @@ def is_users(namespace: Mapping[str, Any]) -> bool:
         return name in _MAIN
     file = namespace.get("__file__") or next(iter(namespace.get("__path__") or ()), None)
     if isinstance(file, str) and file.startswith("/"):
-        return not _is_installed_file(file)
+        return not _is_installed_file(file, top)
     if top != name and top in sys.modules:
         return is_users(vars(sys.modules[top]))
     return top not in sys.stdlib_module_names

@@ -13,20 +13,13 @@ from pathlib import PurePath
 from typing import Any
 
 from worker_cache._cache.identity import bytecode, origins
-from worker_cache._cache.identity.reach import Reach
+from worker_cache._cache.identity.reach import IDLE, LOOKUPS, Reach
 from worker_cache._cache.identity.state import Hasher
 from worker_cache._codec.encode import attributes
 
-#: Special methods that play no part in decoding. A constructor's work shows in the state.
-_IDLE = {
-    *("__init__", "__new__", "__post_init__", "__attrs_post_init__", "__init_subclass__", "__del__"),
-    *("__repr__", "__hash__", "__eq__", "__ne__", "__replace__", "__annotate__", "__annotate_func__"),
-    *("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__getnewargs__", "__getitems__"),
-}
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__", "__attrs_post_init__"}
 #: Installed bases that call no method of their subclasses.
 _PASSIVE_BASES = {"object", "Generic", "Protocol", "ABC", "Dataset", "IterableDataset", "tuple"}
-_LOOKUPS = {"getattr", "globals", "vars", "eval", "methodcaller", "attrgetter", "__getattribute__", "__dict__"}
 _SECRETS = ("key", "token", "secret", "passw", "auth", "credential")
 
 
@@ -56,7 +49,7 @@ def instance_parts(instance: object, method: object) -> tuple[dict[str, str], bo
     def start(walk: _Walk) -> None:
         walk.describe_class(cls)
         walk.add("code", method)
-        walk.names |= Reach([cls, method], ()).names  # through installed base classes too
+        walk.names |= Reach((), (), (cls, method)).names  # through installed base classes too
         if isinstance(instance, (list, tuple, dict)):
             walk.add("contents", _items(instance))
         state = {} if instance is cls else walk.hasher.attributes(instance)
@@ -122,7 +115,7 @@ class _Walk:
 
     @property
     def looks_up_names(self) -> bool:
-        return not self.names.isdisjoint(_LOOKUPS)
+        return not self.names.isdisjoint(LOOKUPS)
 
     def add(self, label: str, value: Any, name: str = "") -> None:
         self._pending.append((label, value, name))
@@ -155,7 +148,7 @@ class _Walk:
     def _reaches(self, holder: Any, name: str, member: Any) -> bool:
         is_code = bool(origins.functions_in(member))
         if name.startswith("__") and name.endswith("__"):
-            if name in _IDLE:
+            if name in IDLE:
                 return name in _CONSTRUCTORS and holder in self._constructed
             wanted = self._special_methods or holder not in self._root_classes or name in self.names
             return is_code and wanted
@@ -224,7 +217,7 @@ class _Walk:
     def _follow(self, function: types.FunctionType, summary: bytecode.Summary) -> None:
         self.written |= summary.written
         self.counted |= summary.counted
-        self.names |= summary.names | (summary.variables & _LOOKUPS)
+        self.names |= summary.names | (summary.variables & LOOKUPS)
         namespace = function.__globals__
         used = set(summary.variables)
         if used & {"globals", "eval"}:

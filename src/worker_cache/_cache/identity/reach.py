@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import types
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,20 +10,39 @@ from typing import Any
 from worker_cache._cache.identity import bytecode, origins
 
 ENTRY_POINTS = frozenset({"__getitem__", "__iter__", "__next__", "__call__", "__getattr__", "forward"})
+#: Special methods that play no part in decoding. A constructor's work shows in the state.
+IDLE = {
+    *("__init__", "__new__", "__post_init__", "__attrs_post_init__", "__init_subclass__", "__del__"),
+    *("__repr__", "__hash__", "__eq__", "__ne__", "__replace__", "__annotate__", "__annotate_func__"),
+    *("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__getnewargs__", "__getitems__"),
+}
+#: With one of these, code can get to a name that it does not spell out.
+LOOKUPS = {"getattr", "globals", "vars", "eval", "methodcaller", "attrgetter", "__getattribute__", "__dict__"}
+
+
+def _members(cls: type) -> list[tuple[str, Any]]:
+    return [pair for base in cls.__mro__[:-1] for pair in vars(base).items() if not isinstance(pair[1], staticmethod)]
 
 
 class Reach:
     """Starts from the given functions, and from the `entry_points` of the given classes."""
 
-    def __init__(self, code: Iterable[Any], entry_points: Iterable[str] = ENTRY_POINTS) -> None:
+    def __init__(
+        self, code: Iterable[Any], entry_points: Iterable[str] = ENTRY_POINTS, method: tuple[type, Any] | None = None
+    ) -> None:
+        """`method` is a class and a function to start from too. Using `self` whole reaches the special methods."""
         self.names = set(entry_points)
+        self.looks_up_names = False
+        members = [] if method is None else [*_members(method[0]), ("", method[1])]
+        self._own = {id(inspect.unwrap(each)) for _, member in members for each in origins.functions_in(member)}
+        self._special = {name for name, member in members if name[:2] == "__" and origins.functions_in(member)} - IDLE
         self.written: set[str] = set()
         self.counted: set[str] = set()
         #: The user's globals and class attributes that are read and hold data: a label, a namespace and a name.
         self.variables: list[tuple[str, Mapping[str, Any], str]] = []
         self._holders: dict[Any, None] = {}
         self._seen: dict[int, object] = {}
-        self._pending = list(code)
+        self._pending = [*code, *(method or ())]
         while self._pending:
             while self._pending:
                 self._visit(self._pending.pop())
@@ -58,7 +78,11 @@ class Reach:
             self.names |= summary.names
             self.written |= summary.written
             self.counted |= summary.counted
+            code = item.__code__
+            if id(item) in self._own and code.co_argcount and bytecode.uses_whole(code, code.co_varnames[0]):
+                self.names |= self._special
             if origins.is_users(item.__globals__):
+                self.looks_up_names |= not LOOKUPS.isdisjoint(summary.names | summary.variables)
                 self._pending += origins.closure_values(item)
                 for name in sorted(summary.variables & item.__globals__.keys()):
                     self._member("", item.__globals__, name, is_users=True)
