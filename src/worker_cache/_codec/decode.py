@@ -45,13 +45,14 @@ _WRAPPERS: dict[int, Callable[[Any], Any]] = {
     Kind.QUANTIZED: lambda parts: torch._make_per_tensor_quantized_tensor(*parts),
 }
 _PATHS = {cls.__name__: cls for cls in (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)}
-_LARGEST_REMEMBERED = 1 << 16
+_SHORT, _LARGEST_REMEMBERED = 256, 1 << 16
 
 
 def decode(packed: bytes, body: memoryview, *, allow_pickle: bool = False) -> Any:
     """The sample. It takes over `body`, which must be writable."""
     try:
-        plan = _remembered(packed) if len(packed) <= _LARGEST_REMEMBERED else Plan(packed)
+        size = len(packed)
+        plan = (_short_plan if size <= _SHORT else _long_plan if size <= _LARGEST_REMEMBERED else Plan)(packed)
         if len(body) < plan.size:
             raise DamageError("a record is shorter than its layout")
         value = plan.read(body)
@@ -176,7 +177,9 @@ class Plan:
         return self._buffer(node, dtype.itemsize, lambda buffer: np.ndarray(shape, dtype, buffer, strides=strides))
 
 
-_remembered = functools.lru_cache(maxsize=256)(Plan)
+# Ragged samples have a layout for each length, and making a plan takes as long as reading 100 kB.
+_short_plan = functools.lru_cache(maxsize=4096)(Plan)
+_long_plan = functools.lru_cache(maxsize=256)(Plan)
 
 
 def dict_builder(node: Node, depth: int = 0) -> Callable[[list[Any]], Any]:
