@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import multiprocessing
 import tempfile
 
 import torch
@@ -31,8 +32,21 @@ def first_epoch(count: int, size: int) -> None:
             "filling, mmap": functools.partial(filling, mmap),
             "filling, lmdb": functools.partial(filling, lmdb),
         }
-        seconds = race(contestants, 7, between=lambda: (mmap.clear(), lmdb.clear()))
+        seconds = race(contestants, 15, between=lambda: (mmap.clear(), lmdb.clear()))
         report(f"One epoch over {count:,} JPEGs of {size} px, decoded to 224 px, 2 workers", seconds, count)
+
+
+def decode_share(source: JpegFolder, first: int, step: int) -> None:
+    for index in range(first, len(source), step):
+        source[index]
+
+
+def only_decode(source: JpegFolder, count: int) -> None:
+    processes = [multiprocessing.Process(target=decode_share, args=(source, first, count)) for first in range(count)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
 
 
 def warming(count: int, size: int) -> None:
@@ -40,7 +54,9 @@ def warming(count: int, size: int) -> None:
         cut_jpegs(folder, count, size)
         dataset = CachedDataset(JpegFolder(folder))
         scaling = {f"warm({workers})": functools.partial(dataset.warm, workers, progress=False) for workers in (1, 2)}
-        report(f"warm() over {count} JPEGs of {size} px", race(scaling, 5, between=dataset.clear), count)
+        report(f"warm() over {count} JPEGs of {size} px", race(scaling, 7, between=dataset.clear), count)
+        control = {f"{each} processes": functools.partial(only_decode, dataset.dataset, each) for each in (1, 2)}
+        report("How the machine scales: the same decoding, with nothing stored or sent", race(control, 7), count)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.cold import bytes_read
 from benchmarks.timing import Noise, consume
 from worker_cache import CachedDataset, DataLoader
 
@@ -61,7 +62,9 @@ def grow(folder: str, length: int, side: int, batch_size: int, backend: str) -> 
     opening = time.perf_counter() - start
     options = {"batch_size": batch_size, "shuffle": True, "num_workers": 2, "multiprocessing_context": "fork"}
     gathered = DataLoader(dataset, **options)
+    read = bytes_read()
     first, *later = (timed(lambda: consume(gathered)) for _ in range(4))
+    read = bytes_read() - read
     parent = private_megabytes() - before
     dataset.transform = tuple
     workers = DataLoader(dataset, persistent_workers=True, **{**options, "multiprocessing_context": "spawn"})
@@ -70,7 +73,7 @@ def grow(folder: str, length: int, side: int, batch_size: int, backend: str) -> 
     micros = (f"{seconds / length * 1e6:6.2f} µs" for seconds in (first, statistics.median(later), through_workers))
     print(
         f"{backend} {length:>9,} of {side:>3} px {dataset.stats().size / 1e9:5.2f} GB  {opening:5.2f} s  "
-        f"{'  '.join(micros)}  {parent:5.0f} MB  {worker:5.0f} MB"
+        f"{'  '.join(micros)}  {parent:5.0f} MB  {worker:5.0f} MB  {read / 1e6:5.0f} MB"
     )
 
 
@@ -115,7 +118,7 @@ def wrapping() -> None:
 
 def main() -> None:
     print("store, samples, size; open and read one; per sample: first epoch, later ones, through workers;")
-    print("private memory: added to the trainer, and in a spawned worker")
+    print("private memory: added to the trainer, and in a spawned worker; read from disk by the gathered epochs")
     for length, side, batch_size, backend in GROWTH:
         with tempfile.TemporaryDirectory() as folder:
             apart(fill, folder, length, side, backend)

@@ -41,6 +41,6 @@ ENTRIES = {
         Entry("diskcache", "diskcache", "peer", "disk_cache.DiskCache"),
         Entry("litdata", "litdata", "peer", "lit_data.LitData"),
         Entry("uncached", "No cache", "reference", "references.Uncached", slow=True),
-        Entry("numpy", "NumPy in RAM (the limit)", "reference", "references.Limit", uses_workers=False, augments=False),
+        Entry("numpy", "NumPy in RAM, one thread", "reference", "references.Limit", uses_workers=False, augments=False),
     )
 }
