@@ -5,6 +5,7 @@ import itertools
 import logging
 import multiprocessing.connection
 import os
+import re
 import resource
 import signal
 import threading
@@ -137,18 +138,20 @@ def large(index):
 
 
 @pytest.mark.parametrize("collate_fn", [None, lambda samples: torch.utils.data.default_collate(samples)])
-def test_38_mb_batches_with_a_64_mb_dev_shm(collate_fn):
-    def run(loader_class):
+def test_38_mb_batches_with_a_64_mb_dev_shm(collate_fn, capfd):
+    def run(loader_class, timeout):
         mount_tmpfs("/dev/shm", "64m")
         train, validation = (
-            loader_class(Made(large, 640), 64, num_workers=4, collate_fn=collate_fn, timeout=60) for _ in "tv"
+            loader_class(Made(large, 640), 64, num_workers=4, collate_fn=collate_fn, timeout=timeout) for _ in "tv"
         )
         batches = itertools.chain.from_iterable(zip(train, validation, strict=True))
         return sum(torch.equal(images[:, 2, -1, -1], labels.float()) for images, labels in batches)
 
-    assert isolated(run, DataLoader) == 20
-    with pytest.raises(AssertionError, match=r"shared memory|No space|Bus error|exited unexpectedly"):
-        isolated(run, TorchLoader)
+    assert isolated(run, DataLoader, 60) == 20
+    # torch raises, loses a worker or hangs, depending on where it runs out.
+    with pytest.raises(AssertionError) as caught:
+        isolated(run, TorchLoader, 15)
+    assert re.search(r"shared memory|No space|Bus error", str(caught.value) + capfd.readouterr().err)
 
 
 def odd_batch(samples):
