@@ -62,7 +62,7 @@ class Budget:
         if self._allowance >= 0:
             return
         if self._in_memory is None:
-            self._in_memory = space.filesystem_type(path) in ("tmpfs", "ramfs")
+            self._in_memory = space.is_in_memory(space.filesystem_type(path))
         left = room(path, self._reserve, in_memory=self._in_memory) - size
         self._allowance = min(max(left, 0) // _WRITERS, 64 << 20)
         if left < 0:

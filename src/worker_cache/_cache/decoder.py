@@ -95,6 +95,9 @@ class Decoder:
             evidence = f"{VARIES} (in {field})"
         if evidence is not None:
             self._run.set("randomness known", 1)
-            message = randomness.FROZEN.format(name=source.name, evidence=evidence, cure=source.cure)
-            self._run.warn("random", FrozenRandomnessWarning, message)
+            self.warn_random(source, evidence)
         return evidence is not None, second
+
+    def warn_random(self, source: Source, evidence: str = DRAWS) -> None:
+        message = randomness.FROZEN.format(name=source.name, evidence=evidence, cure=source.cure)
+        self._run.warn("random", FrozenRandomnessWarning, message)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from worker_cache._cache import record
@@ -70,3 +70,8 @@ def common_take(endings: Iterable[Ending | None]) -> int:
     """The pass that all of these recordings are whole in, or 0."""
     takes = {ending.take if ending else 0 for ending in endings}
     return takes.pop() if len(takes) == 1 else 0
+
+
+def any_whole(endings: Mapping[Shard, Ending | None]) -> bool:
+    """Whether all the workers of some rank and worker count are whole in one pass."""
+    return any(common_take(map(endings.get, shard.siblings())) for shard in endings)

@@ -18,7 +18,7 @@ from worker_cache._cache.keys import named_key
 from worker_cache._cache.recordings import Ending, Shard
 from worker_cache._cache.run import CHECK_LOCK, name_digest
 from worker_cache._cache.source import Source
-from worker_cache._cache.stream_plan import END, LIVE, Planner, open_live, trust_flag, warn_random
+from worker_cache._cache.stream_plan import END, LIVE, Planner, open_live, trust_flag
 from worker_cache._cache.tape import Tape, content_of, open_recording
 from worker_cache._cache.trust import state_of
 from worker_cache._errors import CacheError, CacheWarning, UncacheableError
@@ -69,7 +69,7 @@ class Pass:
             live = live or open_live(self._source, self._start)
             sample = self._cache.decoder.call(self._source, live)
             if before is not None and before.moved():
-                warn_random(self._run, self._source)
+                self._cache.decoder.warn_random(self._source)
             if sample is END:
                 return
             yield sample

@@ -9,14 +9,13 @@ from typing import Any
 
 from worker_cache._cache import randomness, recordings
 from worker_cache._cache.cache import Cache
-from worker_cache._cache.decoder import CHECK_BUDGET, DRAWS
+from worker_cache._cache.decoder import CHECK_BUDGET
 from worker_cache._cache.recordings import Shard
-from worker_cache._cache.run import Run
 from worker_cache._cache.source import Source
 from worker_cache._cache.tape import Tape, content_of, ending_of
 from worker_cache._cache.trust import State
 from worker_cache._codec.compare import difference
-from worker_cache._errors import CacheError, FrozenRandomnessWarning, StaleCacheWarning
+from worker_cache._errors import CacheError, StaleCacheWarning
 
 RECORD, LIVE = -1, -2
 #: Follows the last sample of a live stream.
@@ -32,11 +31,6 @@ def open_live(source: Source, start: Callable[[], Iterator[Any]]) -> Iterator[An
 def trust_flag(take: int, state: State) -> object:
     """The name of the run's flag that says a recording agrees with the stream in this state."""
     return ("trusted", take, state[:2])
-
-
-def warn_random(run: Run, source: Source) -> None:
-    message = randomness.FROZEN.format(name=source.name, evidence=DRAWS, cure=source.cure)
-    run.warn("random", FrozenRandomnessWarning, message)
 
 
 class Planner:
@@ -110,7 +104,7 @@ class Planner:
                 return True
         layout, content = self._tape.describe(sample)
         if drew:
-            warn_random(self._run, self._source)
+            self._cache.decoder.warn_random(self._source)
         for found in itertools.chain.from_iterable(self._tape.all(shard, take) for shard in self._shard.siblings()):
             # Of a random stream only the shapes can be compared.
             if found.layout == layout and (drew or content_of(layout, found.body()) == content):

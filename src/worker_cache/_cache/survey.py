@@ -78,7 +78,7 @@ def survey(path: Path, *, sample: bool = False) -> Survey:
                     keys = dense if len(dense) else named
                     picked = keys[:: -(-len(keys) // _SAMPLED) or 1]
                     _sample(found, store, picked if isinstance(picked, list) else picked.tolist(), found.manifest.seed)
-        found.complete |= any(recordings.common_take(map(endings.get, shard.siblings())) for shard in endings)
+        found.complete |= recordings.any_whole(endings)
     except FileNotFoundError as error:
         found.problem = f"{Path(error.filename or 'a file').name} is missing, and is written again at the next use"
     except (OSError, CacheError) as error:

@@ -52,7 +52,7 @@ def _limits() -> Iterator[Check]:
 def _storage(root: Path) -> Iterator[Check]:
     place = next(path for path in (root, *root.parents) if path.exists())
     kind = space.filesystem_type(place)
-    in_memory = kind in ("tmpfs", "ramfs")
+    in_memory = space.is_in_memory(kind)
     writable = os.access(place, os.W_OK)
     if space.is_network(kind) or not writable:
         advice = "Use a local disk that you can write to, or open a finished cache here with read_only=True."

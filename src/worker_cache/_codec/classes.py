@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-_MAIN = ("__main__", "__mp_main__")
+MAIN = ("__main__", "__mp_main__")
 
 
 def _main_name() -> str:
@@ -14,12 +14,12 @@ def _main_name() -> str:
 
 
 def class_name(cls: type) -> list[str]:
-    return [_main_name() if cls.__module__ in _MAIN else cls.__module__, cls.__qualname__]
+    return [_main_name() if cls.__module__ in MAIN else cls.__module__, cls.__qualname__]
 
 
 def find_class(module: str, qualname: str) -> type | None:
     """The class of that name among the modules that are already imported."""
-    homes = (*_MAIN, module) if module == _main_name() else (module,)
+    homes = (*MAIN, module) if module == _main_name() else (module,)
     for home in homes:
         found: object = sys.modules.get(home)
         for part in qualname.split("."):

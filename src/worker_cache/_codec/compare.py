@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import cmath
-import copyreg
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from worker_cache._codec import arrays, images
+from worker_cache._codec import arrays, images, pickling
 
 #: Relative tolerance by the bytes in a float.
 _TOLERANCE = {1: 0.0, 2: 8e-3, 4: 1e-5}
@@ -88,11 +86,5 @@ def _members(value: Any) -> dict[str, Any]:
         return {f"[{place}]": item for place, item in enumerate(value)}
     if images.is_image(value):
         return {"": images.image_fields(value)}
-    try:
-        reducer = copyreg.dispatch_table.get(type(value))
-        parts = reducer(value) if reducer else value.__reduce_ex__(4)
-    except Exception:
-        return {}  # a handle: there is nothing to compare
-    if isinstance(parts, str):
-        return {"": parts}
-    return {"": [list(part) if isinstance(part, Iterator) else part for part in parts[1:]]}
+    parts = pickling.reduction(value)
+    return {} if parts is None else {"": parts}  # a handle has nothing to compare

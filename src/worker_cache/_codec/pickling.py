@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copyreg
 import io
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -54,6 +55,18 @@ def build_storage(raw: torch.Tensor, dtype: torch.dtype | None) -> Any:
     if dtype is None:
         return storage
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def reduction(value: Any) -> str | list[Any] | None:
+    """What pickle would keep of an object, without its constructor. None if it refuses to be pickled."""
+    try:
+        reducer = copyreg.dispatch_table.get(type(value))
+        parts = reducer(value) if reducer else value.__reduce_ex__(4)
+    except Exception:
+        return None
+    if isinstance(parts, str):
+        return parts
+    return [list(part) if isinstance(part, Iterator) else part for part in parts[1:]]
 
 
 def dumps(

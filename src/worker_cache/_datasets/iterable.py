@@ -132,6 +132,5 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
                 entries += len(tape.open_recording(cache, shard).store.dense_keys())
             except FAULTS as error:
                 cache.site.report(error)
-        own = (shard for shard in endings if shard[:2] == self._shard()[:2])
-        complete = any(recordings.common_take(map(endings.get, shard.siblings())) for shard in own)
-        return entries, folders.size_of(self.path), complete
+        own = {shard: ending for shard, ending in endings.items() if shard[:2] == self._shard()[:2]}
+        return entries, folders.size_of(self.path), recordings.any_whole(own)

@@ -27,6 +27,10 @@ def is_network(filesystem: str) -> bool:
     return filesystem.removeprefix("fuse.").startswith(_NETWORK)
 
 
+def is_in_memory(filesystem: str) -> bool:
+    return filesystem in ("tmpfs", "ramfs")
+
+
 def disk_space(path: Path) -> tuple[int, int]:
     """Free and total bytes. The total is 0 where the file system has no size, as a tmpfs may."""
     stat = os.statvfs(path)

@@ -16,7 +16,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-_MAIN = ("__main__", "__mp_main__")
+from worker_cache._codec.classes import MAIN
+
 _SERVICE_PACKAGES = {
     *("_ctypes", "tempfile", "logging", "loguru", "structlog", "tqdm"),
     *("threading", "_thread", "multiprocessing", "concurrent", "asyncio", "queue", "_queue", "subprocess", "filelock"),
@@ -46,8 +47,8 @@ def is_users(namespace: Mapping[str, Any]) -> bool:
     """Whether a module, given by its globals, is the user's own."""
     name = str(namespace.get("__name__") or "__main__")
     top = name.partition(".")[0]
-    if name in _MAIN or top == "worker_cache":
-        return name in _MAIN
+    if name in MAIN or top == "worker_cache":
+        return name in MAIN
     file = namespace.get("__file__") or next(iter(namespace.get("__path__") or ()), None)
     if isinstance(file, str) and file.startswith("/"):
         return not _is_installed_file(file, top)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import copyreg
 import enum
 import operator
 import os
 import sys
 import types
 import warnings
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from pathlib import PosixPath, PurePath
 from typing import Any
 
@@ -19,7 +18,7 @@ import torch
 import xxhash
 
 from worker_cache._cache.identity import origins
-from worker_cache._codec import arrays
+from worker_cache._codec import arrays, pickling
 from worker_cache._codec.encode import attributes
 
 #: Starts a list that stands for something else, so that it cannot be taken for a real list.
@@ -189,16 +188,10 @@ def _by_columns(value: Any) -> Any:
 
 def _reduced(value: Any) -> Any:
     """What pickle would keep of an object. One that refuses to be pickled is a handle."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            reducer = copyreg.dispatch_table.get(type(value))
-            parts = reducer(value) if reducer else value.__reduce_ex__(4)
-    except Exception:
-        return None
-    if isinstance(parts, str):
-        return parts
-    return [list(part) if isinstance(part, Iterator) else part for part in parts[1:5]]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        parts = pickling.reduction(value)
+    return parts[:4] if isinstance(parts, list) else parts  # not the function that sets its state
 
 
 def _array(array: np.ndarray[Any, Any]) -> Any:
