@@ -230,3 +230,10 @@ def test_reporting_commands_do_not_import_torch(tmp_path, cache_dir):
         assert "torch" not in sys.modules
     """
     assert "Nothing to delete" in python(tmp_path, script).stdout
+
+
+@pytest.mark.parametrize("command", ["ls", "info", "warm", "verify", "prune", "clear", "doctor"])
+def test_each_commands_help_has_an_example(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"examples:\n  worker-cache {command} " in capsys.readouterr().out

@@ -25,10 +25,12 @@ from support import (
     image,
     random_state,
     seed_all,
+    wait_until,
 )
 from torch.utils.data import Subset, WeightedRandomSampler, default_collate, get_worker_info
 
 from worker_cache import CachedDataset, DataLoader
+from worker_cache._system.files import File
 
 Pair = collections.namedtuple("Pair", "image name")
 SIZE = 13
@@ -315,3 +317,13 @@ def test_a_collate_function_may_keep_what_it_stacks():
 
     loader = DataLoader(Images(24, side=64), batch_size=4, num_workers=1, collate_fn=with_previous)
     assert epoch(loader, 64) == [0, 1, 2, 3] * 6
+
+
+@pytest.mark.parametrize("transform", [None, identity], ids=["gathered", "through workers"])
+def test_the_disk_is_asked_for_exactly_the_coming_records(monkeypatch, transform):
+    cached, order, asked = filled(Images(40), transform=transform), [31, 2, 17, 8], []
+    monkeypatch.setattr(File, "will_need", lambda self, *extent: asked.append(extent))
+    assert epoch(DataLoader(cached, batch_size=4, sampler=order, num_workers=1)) == order
+    wait_until(lambda: len(asked) >= len(order), timeout=10)
+    size = (cached.path / "data").stat().st_size // 40
+    assert asked == [(index * size, size) for index in order]
