@@ -1,6 +1,6 @@
 PYTHON ?= python3
-# For development only. Set TORCH=torch to take the newest release.
-TORCH ?= torch==2.13.0
+# For development only. Set TORCH="torch torchvision" to take the newest releases.
+TORCH ?= torch==2.14.1 torchvision==0.29.1
 
 .PHONY: demo test lint soak bench bench-own bench-peers clean
 
@@ -33,13 +33,13 @@ bench-own: .venv-bench/ready
 
 .venv-demo/ready .venv-dev/ready: .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install -q "$(TORCH)"
+	.venv-$*/bin/pip install -q $(TORCH)
 	.venv-$*/bin/pip install -q -e ".[$*]"
 	touch $@
 
 .venv-bench/ready: pyproject.toml $(wildcard benchmarks/peers/requirements*.txt)
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install -q "$(TORCH)"
+	.venv-bench/bin/pip install -q $(TORCH)
 	.venv-bench/bin/pip install -q -e . -r benchmarks/peers/requirements.txt
 	.venv-bench/bin/pip install -q --no-deps -r benchmarks/peers/requirements-no-deps.txt
 	touch $@
