@@ -220,6 +220,21 @@ def test_doctor(run, cache_dir):
     assert "The next temporary cache deletes them" in run("doctor")
 
 
+def test_doctor_fails_where_the_main_job_does(run, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import fcntl\ndel fcntl.lockf")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    (line,) = (line for line in run("doctor", tmp_path, code=1).splitlines() if "trial run" in line)
+    assert line.startswith("FAIL") and "lockf" in line
+    assert [path.name for path in tmp_path.iterdir() if path.name.startswith("tmp")] == []
+
+
+def test_a_python_without_memfd_create(run, tmp_path, monkeypatch):
+    """conda-forge's builds are like this."""
+    (tmp_path / "sitecustomize.py").write_text("import os\nvars(os).pop('memfd_create', None)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert "filled a tiny cache" in run("doctor", tmp_path)
+
+
 def test_reporting_commands_do_not_import_torch(tmp_path, cache_dir):
     build(cache_dir, 8)
     script = f"""

@@ -6,6 +6,9 @@ import argparse
 import contextlib
 import multiprocessing
 import os
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +21,7 @@ from worker_cache._system import limits, space
 
 _SHM = Path("/dev/shm")
 _GIGABYTE = 10**9
+_TRIAL_SECONDS = 300
 
 
 class Check(NamedTuple):
@@ -49,8 +53,12 @@ def _limits() -> Iterator[Check]:
     yield Check("start method", True, method, advice)
 
 
+def _nearest_folder(root: Path) -> Path:
+    return next(path for path in (root, *root.parents) if path.exists())
+
+
 def _storage(root: Path) -> Iterator[Check]:
-    place = next(path for path in (root, *root.parents) if path.exists())
+    place = _nearest_folder(root)
     kind = space.filesystem_type(place)
     in_memory = space.is_in_memory(kind)
     writable = os.access(place, os.W_OK)
@@ -82,18 +90,39 @@ def _leftovers() -> Iterator[Check]:
     yield Check("leftover memory", not count, found, "When no training is running, run: rm /dev/shm/torch_*")
 
 
+def _trial(root: Path) -> Check:
+    """Do the real job, in a new process, so that a crash or a hang is reported like any other failure."""
+    place = _nearest_folder(root)
+    try:
+        with tempfile.TemporaryDirectory(dir=place if os.access(place, os.W_OK) else None) as folder:
+            command = [sys.executable, "-m", "worker_cache._cli.trial", folder]
+            # The check of free space reports on the reserve, and this cache is too small to matter to it.
+            environment = {**os.environ, "WORKER_CACHE_RESERVE": "0"}
+            done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_TRIAL_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        problem = str(error)
+    else:
+        last_line = done.stderr.strip().rpartition("\n")[2]
+        problem = (last_line or f"exit code {done.returncode}") if done.returncode else ""
+    found = f"failed: {problem}" if problem else "filled a tiny cache, and read it back through a worker"
+    advice = f"For the whole error, run: {sys.executable} -m worker_cache._cli.trial EMPTY_FOLDER"
+    return Check("trial run", not problem, found, advice)
+
+
 def doctor(args: argparse.Namespace) -> int:
     root = path_from(args.dir) if args.dir else temporary.home()
     if any(path.is_file() for path in (root, *root.parents)):
         raise Mistake(f"{args.dir!r} is not a folder. Give a cache_dir.")
     checks = [*_limits(), *_storage(root), *_leftovers()]
+    trial = _trial(root)
     if args.json:
-        print_json([check._asdict() for check in checks])
-        return 0
-    rows = []
-    for check in checks:
-        rows.append(("ok" if check.ok else "warn", check.name, check.found))
-        if not check.ok or check.name in ("start method", "file system"):
-            rows.append(("", "", check.advice))
-    print_table(rows)
-    return 0
+        print_json([check._asdict() for check in (*checks, trial)])
+    else:
+        rows = []
+        for check in (*checks, trial):
+            verdict = "ok" if check.ok else "FAIL" if check is trial else "warn"
+            rows.append((verdict, check.name, check.found))
+            if not check.ok or check.name in ("start method", "file system"):
+                rows.append(("", "", check.advice))
+        print_table(rows)
+    return 0 if trial.ok else 1

@@ -6,8 +6,10 @@ import contextlib
 import os
 from typing import NamedTuple
 
-from worker_cache._system import processes
+from worker_cache._system import libc, processes
 from worker_cache._system.files import File
+
+_CLOSE_ON_EXEC = 1
 
 
 class Address(NamedTuple):
@@ -26,7 +28,8 @@ class Address(NamedTuple):
 
 
 def create(name: str) -> tuple[File, Address]:
-    file = File(os.memfd_create(f"worker-cache-{name}"))
+    # conda-forge builds Python without `os.memfd_create`.
+    file = File(libc.call("memfd_create", f"worker-cache-{name}".encode(), _CLOSE_ON_EXEC))
     return file, Address(processes.own_pid(), file.fd, name)
 
 
