@@ -24,6 +24,7 @@ import torch
 
 from worker_cache import CachedDataset, CacheWarning, DataLoader
 
+ROOT = Path(__file__).parents[1]
 START_METHODS = ["fork", "spawn", "forkserver"]
 PRELOAD = ["pytest", "worker_cache._loader.data_loader"]
 TorchLoader = torch.utils.data.DataLoader
