@@ -15,12 +15,14 @@ import textwrap
 import time
 import traceback
 import warnings
+import zipfile
 from pathlib import Path
 
 import attrs
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import IterableDataset, get_worker_info
 
 from worker_cache import CachedDataset, CacheWarning, DataLoader
 
@@ -301,3 +303,39 @@ def damage_sample(folder, index, side=8):
             flip(path, start + 5)
             found = True
     assert found
+
+
+class Archive:
+    def __init__(self, path):
+        self.archive = zipfile.ZipFile(path)
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return self.archive.read("member")
+
+
+def archives(folder):
+    for name in "ab":
+        with zipfile.ZipFile(folder / name, "w") as archive:
+            archive.writestr("member", name)
+    return [folder / name for name in "aab"]
+
+
+class Stream(IterableDataset):
+    """Deals its samples to ranks and workers, in an order that depends on the epoch."""
+
+    def __init__(self, length=20, tally=None):
+        self.length, self.tally, self.epoch, self.side = length, tally, 0, 8
+
+    def __iter__(self):
+        order = list(range(self.length))
+        if self.epoch:
+            random.Random(self.epoch).shuffle(order)
+        order = order[int(os.environ.get("RANK", 0)) :: int(os.environ.get("WORLD_SIZE", 1))]
+        info = get_worker_info()
+        for index in order if info is None else order[info.id :: info.num_workers]:
+            if self.tally:
+                self.tally.add(index)
+            yield image(index, self.side, int(os.environ.get("SALT", 0))), index

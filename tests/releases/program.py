@@ -155,7 +155,7 @@ KINDS = {
     "lmdb": lambda folder: CachedDataset(Plain(), folder, backend="lmdb"),
     "lz4": lambda folder: CachedDataset(Plain(), folder, compression="lz4"),
     "fingerprint": lambda folder: CachedDataset(Plain(), folder, fingerprint="v1"),
-    "source files": lambda folder: CachedDataset(Plain(), folder, source_files=lambda index: __file__),
+    "source files": lambda folder: CachedDataset(Plain(), folder, source_files=lambda index: sys.executable),
     "pickle": lambda folder: CachedDataset(Pickled(), folder, allow_pickle=True),
     "named keys": lambda folder: CachedDataset(Subset(Plain(), range(-LENGTH, 0)), folder),
     "concatenation": lambda folder: CachedDataset(ConcatDataset([Plain(), Plain()]), folder),

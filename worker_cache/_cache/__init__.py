@@ -1,1 +1,1 @@
-"""Get-or-decode over one store: records, manifests, identity, checks, the budget and the counters."""
+"""Get or decode: fetching records, filling the cache, and the checks that decide whether it may be used."""

@@ -2,58 +2,89 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from worker_cache._cache import record
-from worker_cache._cache.budget import Budget, NoRoom
 from worker_cache._cache.decoder import Decoder
-from worker_cache._cache.folder import Folder, entry_lock, size_of
-from worker_cache._cache.record import Record
-from worker_cache._cache.site import Site
+from worker_cache._cache.fetch import Builder, Fetched, Keys, Outdated, as_list, fetcher_of
+from worker_cache._cache.gather import split_into_samples
+from worker_cache._cache.location import Location
 from worker_cache._cache.source import Source
 from worker_cache._cache.spot_check import Candidate
 from worker_cache._cache.trust import Access, Trust, Verdict
-from worker_cache._codec.decode import decode
-from worker_cache._codec.encode import encode
+from worker_cache._codec.deserialize import deserialize
+from worker_cache._codec.serialize import serialize
+from worker_cache._disk import record
+from worker_cache._disk.budget import Budget, NoRoom
+from worker_cache._disk.folder import Folder, entry_lock, size_of
+from worker_cache._disk.record import Record
 from worker_cache._errors import CacheWarning, DamageError, StaleCacheWarning, UncacheableError, UnreadableError
 from worker_cache._store.protocol import Key
 
 _ABSENT: Any = object()
 #: What a store can raise. None of it may end a training run.
 FAULTS = (OSError, DamageError, MemoryError)
+#: Making samples a field at a time pays for at least this many, of less than this size.
+_FEWEST_TOGETHER, _LARGEST_TOGETHER = 16, 16 << 10
+
+
+class Contents(NamedTuple):
+    dense: NDArray[np.int64]
+    named: list[bytes]
+    #: Bytes on disk.
+    size: int
+
+    @property
+    def entries(self) -> int:
+        return len(self.dense) + len(self.named)
 
 
 def pack_sample(
-    site: Site, key: Key, sample: Any, *, stamp: int = 0, writer: int = 0, label: bytes = b"", compress: bool = True
+    location: Location,
+    key: Key,
+    sample: Any,
+    *,
+    stamp: int = 0,
+    writer: int = 0,
+    label: bytes = b"",
+    compress: bool = True,
 ) -> tuple[bytearray, Any]:
     """A sample's record, and the sample as a hit would give it. Raises UncacheableError."""
-    options = site.options
-    layout, chunks = encode(sample, allow_pickle=options.allow_pickle)
+    options = location.options
+    layout, chunks = serialize(sample, allow_pickle=options.allow_pickle)
     method = options.compression if compress else None
-    seed = site.manifest.seed
+    seed = location.manifest.seed
     raw, body = record.pack(key, layout, chunks, seed=seed, stamp=stamp, writer=writer, label=label, method=method)
     try:
-        return raw, decode(layout, body, allow_pickle=options.allow_pickle)
+        return raw, deserialize(layout, body, allow_pickle=options.allow_pickle)
     except (UnreadableError, DamageError) as error:
         raise UncacheableError(f"cannot cache the sample, because it does not come back: {error}") from error
 
 
 class Cache:
-    def __init__(self, site: Site) -> None:
-        self.site = site
-        self.decoder = Decoder(site)
-        self.trust = Trust(site, self.decoder)
-        self.budget = Budget(site.options)
-        self._allow_pickle = site.options.allow_pickle
+    def __init__(self, location: Location) -> None:
+        self.location, self.shared = location, location.shared
+        self.decoder = Decoder(location)
+        self.trust = Trust(location, self.decoder)
+        self.budget = Budget(location.options.max_size, location.options.reserve)
+        self._allow_pickle = location.options.allow_pickle
+        self._records_are_small = False
 
-    def read(self, source: Source, keys: Sequence[Key], arguments: Sequence[Any]) -> list[Any]:
-        access, records = self._look_up(source, keys, arguments)
-        samples = [_ABSENT if found is None else self._sample(found) for found in records]
+    def read(
+        self, source: Source, keys: Sequence[Key], arguments: Sequence[Any], *, together: bool = False
+    ) -> list[Any]:
+        """A sample for each key. With `together`, small ones may share one allocation, though they never overlap."""
+        access, fetched = self._look_up(source, keys, arguments, together)
+        samples: list[Any] | None = fetched.built
+        if samples is not None:
+            self.shared.count(len(keys), 0)
+            return samples
+        samples = [_ABSENT if found is None else self._sample(found) for found in fetched.records]
         missing = [place for place, sample in enumerate(samples) if sample is _ABSENT]
         misses = 0
         # Put off what another process is decoding, and never wait while holding a lock.
@@ -62,7 +93,7 @@ class Cache:
                 if samples[place] is _ABSENT:
                     samples[place], decoded, access = self._obtain(source, access, keys[place], arguments[place], wait)
                     misses += decoded
-        self.site.run.count(len(keys) - misses, misses)
+        self.shared.count(len(keys) - misses, misses)
         return samples
 
     def fill(self, source: Source, key: Key, argument: Any, *, wait: bool) -> bool:
@@ -71,57 +102,56 @@ class Cache:
         return self._obtain(source, access, key, argument, wait, strict=True)[0] is not _ABSENT
 
     def _look_up(
-        self, source: Source, keys: Sequence[Key], arguments: Sequence[Any]
-    ) -> tuple[Access | None, list[Record | None]]:
+        self, source: Source, keys: Sequence[Key], arguments: Sequence[Any], together: bool
+    ) -> tuple[Access | None, Fetched]:
         access = self.trust.access(source)
         if access is None or access.verdict == Verdict.UNKNOWN:
-            return access, [None] * len(keys)
-        records = self.records(source, access.folder, keys, arguments)
+            return access, _nothing(keys)
+        if together and access.verdict == Verdict.SETTLED and self._suit_reading_together(keys):
+            return access, self.fetch(source, access.folder, np.array(keys, np.int64), arguments, split_into_samples)
+        fetched = self.fetch(source, access.folder, keys, arguments)
+        if together and fetched.records and (first := fetched.records[0]) is not None:
+            self._records_are_small = first.size < _LARGEST_TOGETHER
         if access.verdict == Verdict.OPEN:
-            rows = zip(keys, arguments, records, strict=True)
+            rows = zip(keys, arguments, fetched.records, strict=True)
             foreign = [
                 Candidate(key, each, found) for key, each, found in rows if found and found.writer != access.writer
             ]
             if foreign and not self.trust.approves(source, access, foreign):
-                return self.trust.access(source), [None] * len(keys)
-        return access, records
+                return self.trust.access(source), _nothing(keys)
+        return access, fetched
 
-    def records(
-        self, source: Source, folder: Folder, keys: Sequence[Key], arguments: Sequence[Any], *, report: bool = False
-    ) -> list[Record | None]:
-        """The records that are whole and up to date.
+    def _suit_reading_together(self, keys: Sequence[Key]) -> bool:
+        return self._records_are_small and len(keys) >= _FEWEST_TOGETHER and set(map(type, keys)) == {int}
 
-        A slot read while it is written looks like damage, so only a second look, under the entry's lock, reports it.
-        """
-        records: list[Record | None] = [None] * len(keys)
+    def fetch(
+        self, source: Source, folder: Folder, keys: Keys, arguments: Any, build: Builder | None = None
+    ) -> Fetched:
+        """The records that are whole and up to date. A store that fails costs a warning, and gives none."""
+        stamps = None if source.files is None else list(map(source.stamp, as_list(arguments)))
         try:
-            raws = folder.store.read(keys)
+            return fetcher_of(folder).fetch(keys, stamps, build)
         except FAULTS as error:
-            self.site.report(error)
-            return records
-        parse, seed, untracked = record.parse, folder.seed, source.files is None
-        for place, raw in enumerate(raws):
-            if raw is None:
-                continue
-            try:
-                found = parse(raw, keys[place], seed)
-            except DamageError as error:
-                if report:
-                    self.site.report_damage(f"{error} ({source.describe(arguments[place])})")
-                continue
-            if untracked or found.stamp == source.stamp(arguments[place]):
-                records[place] = found
-            elif report:
-                what = "has changed" if found.stamp else "was not tracked when it was stored"
-                message = (
-                    f"A source file of {source.describe(arguments[place])} {what}. Such samples are decoded again."
-                )
-                self.site.run.warn("source", StaleCacheWarning, message)
-        return records
+            self.location.report(error)
+            return _nothing(keys)
+
+    def _fetch_again(self, source: Source, folder: Folder, key: Key, argument: Any) -> Record | None:
+        """A second look, under the entry's lock. Only this reports damage, which a slot being written looks like."""
+        fetched = self.fetch(source, folder, [key], [argument])
+        problem = fetched.problems.get(0)
+        if isinstance(problem, Outdated):
+            what = "has changed" if problem.was_tracked else "was not tracked when it was stored"
+            message = f"A source file of {source.describe(argument)} {what}. Such samples are decoded again."
+            self.shared.warn("source", StaleCacheWarning, message)
+        elif problem is not None:
+            self.location.report_damage(f"{problem} ({source.describe(argument)})")
+        return fetched.records[0]
 
     def _sample(self, found: Record) -> Any:
         try:
-            return decode(found.layout, found.body() if found.method else found.stored, allow_pickle=self._allow_pickle)
+            return deserialize(
+                found.layout, found.body() if found.method else found.stored, allow_pickle=self._allow_pickle
+            )
         except (UnreadableError, DamageError):
             return _ABSENT
 
@@ -129,19 +159,17 @@ class Cache:
         self, source: Source, access: Access | None, key: Key, argument: Any, wait: bool, strict: bool = False
     ) -> tuple[Any, bool, Access | None]:
         """The sample, or _ABSENT if it is busy; whether it was decoded; and the access to go on with."""
-        locks, number = None if access is None or self.budget.resting() else access.folder.locks, entry_lock(key)
-        if locks is not None and not (
-            locks.acquire(number, self.decoder.patience()) if wait else locks.try_acquire(number)
-        ):
-            if not wait:
+        locks = None if access is None or self.budget.is_paused() else access.folder.locks
+        patience = self.decoder.patience() if wait else 0
+        with contextlib.nullcontext(True) if locks is None else locks.holding(entry_lock(key), patience) as held:
+            # After waiting in vain, go ahead without the lock: the process that holds it has stalled.
+            if not held and not wait:
                 return _ABSENT, False, access
-            locks = None  # its decoder has stalled
-        try:
             if access is not None and (access.verdict == Verdict.UNKNOWN or not access.folder.store.alive()):
                 access = self.trust.access(source)
             found = None
             if access is not None and access.verdict != Verdict.UNKNOWN:
-                found = self.records(source, access.folder, [key], [argument], report=True)[0]
+                found = self._fetch_again(source, access.folder, key, argument)
             if found is not None and access is not None:
                 unchecked = access.verdict == Verdict.OPEN and found.writer != access.writer
                 if unchecked and not self.trust.approves(source, access, [Candidate(key, argument, found)]):
@@ -149,28 +177,27 @@ class Cache:
                 elif (sample := self._sample(found)) is not _ABSENT:
                     return sample, False, self.trust.access(source) if unchecked else access
             return self._decode(source, access, key, argument, found, strict), True, access
-        finally:
-            if locks is not None:
-                locks.release(number)
 
     def _decode(
         self, source: Source, access: Access | None, key: Key, argument: Any, unreadable: Record | None, strict: bool
     ) -> Any:
         stamp = source.stamp(argument)  # before decoding, so that a change meanwhile is seen later
-        storing = access is not None and access.may_write and not self.budget.resting()
+        storing = access is not None and access.may_write and not self.budget.is_paused()
         sample = self.decoder.miss(source, argument) if storing else self.decoder.call(source, argument)
         try:
             # A miss goes through the codec too, so that it cannot differ from a hit.
             writer, label = access.writer if access else 0, source.label(key, argument)
-            raw, sample = pack_sample(self.site, key, sample, stamp=stamp, writer=writer, label=label, compress=storing)
+            raw, sample = pack_sample(
+                self.location, key, sample, stamp=stamp, writer=writer, label=label, compress=storing
+            )
         except UncacheableError as error:
             message = f"{source.describe(argument)}: {error}"
             if strict:
                 raise UncacheableError(message) from None
-            self.site.run.warn("uncacheable", CacheWarning, f"{message} Until then, such samples are not cached.")
+            self.shared.warn("uncacheable", CacheWarning, f"{message} Until then, such samples are not cached.")
             return sample
         except MemoryError as error:
-            self.site.report(error)
+            self.location.report(error)
             return sample
         # Decoding may have imported the class that was missing, and then the stored entry is good after all.
         if access is not None and storing and (unreadable is None or self._sample(unreadable) is _ABSENT):
@@ -184,10 +211,10 @@ class Cache:
                 return
             try:
                 first_write = functools.partial(self.write, access.folder, key, raw)
-                if access.folder.store.alive() and self.trust.found(access, first_write):
+                if access.folder.store.alive() and self.trust.write_first_entry(access, first_write):
                     return
             except FAULTS as error:
-                self.site.report(error)
+                self.location.report(error)
             renewed = self.trust.access(source)
             if renewed is None or not renewed.may_write or renewed.state.read != access.state.read:
                 return
@@ -199,30 +226,33 @@ class Cache:
         try:
             self.budget.spend(folder, len(raw), used or store.size, lambda: store.write(key, raw))
         except NoRoom as refusal:
-            self.site.report_full(str(refusal))
+            self.location.report_full(str(refusal))
         except FAULTS as error:
-            self.site.report(error)
+            self.location.report(error)
         else:
             return True
         return False
 
-    def contents(self) -> tuple[NDArray[np.int64], list[bytes], int]:
-        """The stored dense and named keys, and the size on disk."""
-        folder = self.site.folder()
+    def contents(self) -> Contents:
+        folder = self.location.folder()
         try:
             if folder is not None:
                 keys = folder.store.dense_keys(), folder.store.named_keys()
-                self.site.note_vetted(folder)
-                return *keys, size_of(folder.path)
+                self.location.note_structure_checked(folder)
+                return Contents(*keys, size_of(folder.path))
         except FAULTS as error:
-            self.site.report(error)
-        return np.empty(0, np.int64), [], 0
+            self.location.report(error)
+        return Contents(np.empty(0, np.int64), [], 0)
 
     def clear(self) -> None:
-        self.site.clear()
-        self.budget = Budget(self.site.options)
+        self.location.clear()
+        self.budget = Budget(self.location.options.max_size, self.location.options.reserve)
 
     def close(self) -> None:
         self.trust.forget()
-        self.site.close()
-        self.site.run.deliver()
+        self.location.close()
+        self.shared.deliver_warnings()
+
+
+def _nothing(keys: Keys) -> Fetched:
+    return Fetched(None, [None] * len(keys), {})

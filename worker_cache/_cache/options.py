@@ -6,9 +6,9 @@ import dataclasses
 import os
 from pathlib import Path
 
-from worker_cache._cache.manifest import BACKENDS
-from worker_cache._cache.sizes import parse_size
 from worker_cache._codec import compression as compressors
+from worker_cache._disk.manifest import BACKENDS
+from worker_cache._disk.sizes import parse_size
 from worker_cache._errors import UnreadableError
 from worker_cache._system.support import require_linux
 

@@ -8,8 +8,11 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from worker_cache._cache.watch import Watch
+from worker_cache._identity.watch import Watch
 from worker_cache._store.protocol import Key
+
+#: The cure for frozen randomness in a dataset.
+TO_TRANSFORM = "to transform=, which runs on every read: {wrapper}(dataset_without_augmentation, transform=augment)."
 
 
 class Source:

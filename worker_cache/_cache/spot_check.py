@@ -8,14 +8,15 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from worker_cache._cache import randomness, record
 from worker_cache._cache.decoder import Decoder, Fresh
-from worker_cache._cache.folder import Folder
-from worker_cache._cache.record import Record
+from worker_cache._cache.fetch import fetcher_of
 from worker_cache._cache.source import Source
 from worker_cache._codec.compare import difference
-from worker_cache._codec.decode import decode
+from worker_cache._codec.deserialize import deserialize
+from worker_cache._disk.folder import Folder
+from worker_cache._disk.record import Record
 from worker_cache._errors import CacheError
+from worker_cache._identity import generators
 from worker_cache._store.protocol import Key
 
 #: No new decode is started once a check has taken this long.
@@ -48,12 +49,8 @@ def spread(keys: Any, count: int) -> list[Key]:
 def stored_candidates(folder: Folder, source: Source, keys: Iterable[Key], writer: int) -> Iterator[Candidate]:
     """Entries of other writers that are whole and up to date."""
     for key in keys:
-        raw = folder.store.read([key])[0]
-        if raw is None:
-            continue
-        try:
-            found = record.parse(raw, key, folder.seed)
-        except CacheError:
+        (found,) = fetcher_of(folder).fetch([key]).records
+        if found is None:
             continue
         argument = source.recall(key, found.label) if found.writer != writer else None
         if argument is not None and (source.files is None or found.stamp == source.stamp(argument)):
@@ -73,7 +70,7 @@ class SpotCheck:
         passed = tried = 0
         failure: Exception | None = None
         for candidate in candidates:
-            with randomness.preserved(self._source.watch.generators) as before:
+            with generators.preserved(self._source.watch.generators) as before:
                 try:
                     if candidate.key not in self.fresh:
                         self.fresh[candidate.key] = self._decoder.for_check(self._source, candidate.argument)
@@ -100,7 +97,7 @@ class SpotCheck:
         key, argument, stored = candidate
         first = self.fresh[key]
         try:
-            field = difference(decode(stored.layout, stored.body(), allow_pickle=self._allow_pickle), first.sample)
+            field = difference(deserialize(stored.layout, stored.body(), allow_pickle=self._allow_pickle), first.sample)
         except CacheError:
             return Outcome(0)  # such an entry is never served
         if key not in self._repeatable and (field is not None or (drew and not self._repeatable)):

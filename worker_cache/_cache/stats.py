@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from worker_cache._cache.sizes import format_size
+from worker_cache._disk.sizes import format_size
 
 
 @dataclasses.dataclass(frozen=True)

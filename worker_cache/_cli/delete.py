@@ -9,10 +9,10 @@ import sys
 import time
 from pathlib import Path
 
-from worker_cache._cache import folder as folders
-from worker_cache._cache import manifest as manifests
-from worker_cache._cache.sizes import format_size, parse_size
 from worker_cache._cli.common import Mistake, ago, caches_at, print_table
+from worker_cache._disk import folder as folders
+from worker_cache._disk import manifest as manifests
+from worker_cache._disk.sizes import format_size, parse_size
 from worker_cache._errors import DamageError
 
 _UNITS = {

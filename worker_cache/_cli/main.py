@@ -70,7 +70,9 @@ def _parser() -> argparse.ArgumentParser:
 
     command("clear", delete.clear, "delete every cache in a folder", "/scratch/cache")
 
-    sub = command("doctor", doctor.doctor, "check this machine's limits and space, and try a tiny cache", "/scratch/cache")
+    sub = command(
+        "doctor", doctor.doctor, "check this machine's limits and space, and try a tiny cache", "/scratch/cache"
+    )
     sub.add_argument("dir", metavar="DIR", nargs="?", help="a cache_dir (default: where temporary caches go)")
     return parser
 

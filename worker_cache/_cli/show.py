@@ -6,12 +6,12 @@ import argparse
 import datetime
 from typing import Any
 
-from worker_cache._cache.sizes import format_size
-from worker_cache._cache.survey import Survey, survey
 from worker_cache._cli.common import ago, caches_at, print_json, print_table, printable
+from worker_cache._disk.inspection import Summary, summarize
+from worker_cache._disk.sizes import format_size
 
 
-def _facts(found: Survey) -> dict[str, Any]:
+def _facts(found: Summary) -> dict[str, Any]:
     manifest = found.manifest
     return {
         "path": str(found.path),
@@ -28,45 +28,45 @@ def _facts(found: Survey) -> dict[str, Any]:
     }
 
 
-def _entries(found: Survey) -> str:
+def _entries(found: Summary) -> str:
     length = found.manifest and found.manifest.length
     return f"{found.entries:,}" + (f" of {length:,}" if length else "")
 
 
-def _state(found: Survey) -> str:
+def _state(found: Summary) -> str:
     if found.problem:
         return "unreadable"
     return "complete" if found.complete else "-" if found.manifest and found.manifest.kind == "function" else "partial"
 
 
-def _last_use(found: Survey) -> str:
+def _last_use(found: Summary) -> str:
     return "in use" if found.in_use else ago(found.last_used)
 
 
 def ls(args: argparse.Namespace) -> int:
-    surveys = [survey(path) for path in caches_at(args.dir)]
+    summaries = [summarize(path) for path in caches_at(args.dir)]
     if args.json:
-        print_json([_facts(found) for found in surveys])
-    elif not surveys:
+        print_json([_facts(found) for found in summaries])
+    elif not summaries:
         print(f"No caches in {printable(args.dir)}.")
     else:
         rows = [("CACHE", "DATASET", "ENTRIES", "SIZE", "STATE", "LAST USE")]
-        for found in surveys:
+        for found in summaries:
             name = found.manifest.name if found.manifest else "?"
             rows.append(
                 (found.path.name, name, _entries(found), format_size(found.size), _state(found), _last_use(found))
             )
         print_table(rows)
-        for found in surveys:
+        for found in summaries:
             if found.problem:
                 print(printable(f"{found.path.name}: {found.problem}"))
     return 0
 
 
-def _details(found: Survey, surveys: list[Survey]) -> dict[str, Any]:
+def _details(found: Summary, summaries: list[Summary]) -> dict[str, Any]:
     raw, stored = found.raw_and_stored
     own = found.manifest
-    others = {each.path.name: each.manifest for each in surveys if each is not found}
+    others = {each.path.name: each.manifest for each in summaries if each is not found}
     return {
         **_facts(found),
         "layouts": [text for text, _ in found.layouts.most_common()],
@@ -80,14 +80,14 @@ def _details(found: Survey, surveys: list[Survey]) -> dict[str, Any]:
 
 
 def info(args: argparse.Namespace) -> int:
-    surveys = [survey(path, sample=True) for path in caches_at(args.dir)]
-    reports = [_details(found, surveys) for found in surveys]
+    summaries = [summarize(path, sample=True) for path in caches_at(args.dir)]
+    reports = [_details(found, summaries) for found in summaries]
     if args.json:
         print_json(reports)
         return 0
-    if not surveys:
+    if not summaries:
         print(f"No caches in {printable(args.dir)}.")
-    for found, report in zip(surveys, reports, strict=True):
+    for found, report in zip(summaries, reports, strict=True):
         layouts = report["layouts"]
         more = f", and {len(layouts) - 1} other layouts in a sample of the entries" if layouts[1:] else ""
         rows = [

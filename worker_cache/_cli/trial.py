@@ -24,7 +24,7 @@ class Squares:
 
 def main(cache_dir: str) -> None:
     expected = torch.stack([Squares()[index] for index in range(_SAMPLES)])
-    with CachedDataset(Squares(), cache_dir) as dataset:
+    with CachedDataset[torch.Tensor](Squares(), cache_dir) as dataset:
         dataset.warm(1, progress=False)
         # With a transform the batches come through a worker, and without one straight from the cache.
         for dataset.transform in (torch.clone, None):

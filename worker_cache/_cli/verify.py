@@ -6,15 +6,15 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from worker_cache._cache import survey
 from worker_cache._cli.common import Mistake, caches_at, print_json, printable
+from worker_cache._disk import inspection
 from worker_cache._errors import CacheError
 
 
 def _report(path: Path, repair: bool) -> dict[str, Any]:
-    findings, error = survey.Findings(), None
+    findings, error = inspection.Findings(), None
     try:
-        findings = survey.verify(path, repair=repair)
+        findings = inspection.verify(path, repair=repair)
     except (OSError, CacheError) as failure:
         error = str(failure)
     repaired = repair and bool(findings.damaged)

@@ -68,7 +68,8 @@ def warm(args: argparse.Namespace) -> int:
         # What the user's code prints must not end up in the JSON.
         with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
             dataset = _dataset(args.target)
-            if dataset._options.cache_dir is None and not args.dry_run:
+            options = dataset.__cache_view__().cache.location.options
+            if options.cache_dir is None and not args.dry_run:
                 raise Mistake(f"{args.target} has no cache_dir, so its cache would be deleted when this command ends.")
             result = dataset.estimate(args.workers) if args.dry_run else dataset.warm(args.workers)
     except (Mistake, CacheError):
@@ -81,7 +82,7 @@ def warm(args: argparse.Namespace) -> int:
             print_json({"path": str(dataset.path), **dataclasses.asdict(result)})
         else:
             print(f"{dataset.path}: {str(result).partition(';')[0]}")
-    return 0 if args.dry_run or result.complete or dataset._options.max_size is not None else 1
+    return 0 if args.dry_run or result.complete or options.max_size is not None else 1
 
 
 def _print_users_error(error: Exception) -> None:

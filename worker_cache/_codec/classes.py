@@ -1,9 +1,11 @@
-"""Names for the user's classes, and the way back that imports nothing."""
+"""The user's classes: their names, the way back from a name that imports nothing, and what their instances hold."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from pathlib import Path
+from typing import Any
 
 MAIN = ("__main__", "__mp_main__")
 
@@ -28,3 +30,15 @@ def find_class(module: str, qualname: str) -> type | None:
         if isinstance(found, type):
             return found
     return None
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """What an instance holds, in its slots and in its dict."""
+    found = {}
+    for cls in type(value).__mro__:
+        if "__slots__" in vars(cls):
+            for name, member in vars(cls).items():
+                if type(member).__name__ == "member_descriptor":
+                    with contextlib.suppress(AttributeError):  # not set
+                        found[name] = member.__get__(value)
+    return {**found, **(vars(value) if type(value).__dictoffset__ else {})}

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from worker_cache._codec import arrays
-from worker_cache._codec.decode import Plan, build_instance, dict_builder
+from worker_cache._codec.deserialize import Plan, build_instance, dict_builder
 from worker_cache._codec.layout import Kind, Node
 
 _BRIEF_COPY = 2 << 20

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from worker_cache._codec import arrays, images, pickling
+from worker_cache._torch import tensors
 
 #: Relative tolerance by the bytes in a float.
 _TOLERANCE = {1: 0.0, 2: 8e-3, 4: 1e-5}
@@ -54,7 +55,7 @@ def _equal_leaves(a: Any, b: Any) -> bool | None:
     if isinstance(a, (str, bytes, bytearray, int, set, frozenset, type, torch.dtype)) or callable(a):
         return bool(a == b) or (None if callable(a) else False)
     if isinstance(a, (torch.UntypedStorage, torch.TypedStorage)):
-        return bytes(getattr(a, "_untyped_storage", a)) == bytes(getattr(b, "_untyped_storage", b))
+        return bytes(tensors.untyped(a)) == bytes(tensors.untyped(b))
     return None
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from worker_cache._codec import arrays
+from worker_cache._torch import tensors
 
 #: Below this size a buffer costs less inside the pickle than beside it.
 _IN_BAND = 2048
@@ -31,8 +32,8 @@ class TensorPickler(pickle.Pickler):
                 return value.__reduce_ex__(5)  # comes back here with its storages
         elif isinstance(value, torch.UntypedStorage) and value.device.type == "cpu":
             return build_storage, (_as_tensor(value), None)
-        elif isinstance(value, torch.TypedStorage) and value._untyped_storage.device.type == "cpu":
-            return build_storage, (_as_tensor(value._untyped_storage), value.dtype)
+        elif isinstance(value, torch.TypedStorage) and (storage := tensors.untyped(value)).device.type == "cpu":
+            return build_storage, (_as_tensor(storage), value.dtype)
         return NotImplemented
 
 
@@ -40,7 +41,7 @@ def _as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
-# Stored pickles name the next two functions, so their names and arguments are part of the format.
+# Stored pickles name the next two functions, so their module, names and arguments are part of the format.
 
 
 def build_tensor(
@@ -54,7 +55,7 @@ def build_storage(raw: torch.Tensor, dtype: torch.dtype | None) -> Any:
     storage = raw.untyped_storage()
     if dtype is None:
         return storage
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    return tensors.typed(storage, dtype)
 
 
 def reduction(value: Any) -> str | list[Any] | None:

@@ -12,7 +12,7 @@ import torch
 
 from worker_cache._codec import arrays, columns
 from worker_cache._codec.columns import Bodies, NotColumnar
-from worker_cache._codec.decode import Plan
+from worker_cache._codec.deserialize import Plan
 from worker_cache._codec.layout import Kind, Node
 
 Splitter = Callable[[Bodies], Iterable[Any]]

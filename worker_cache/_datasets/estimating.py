@@ -4,57 +4,54 @@ from __future__ import annotations
 
 import statistics
 import time
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch._utils import ExceptionWrapper
 
-from worker_cache._cache import randomness
 from worker_cache._cache.cache import pack_sample
 from worker_cache._cache.stats import Estimate
-from worker_cache._datasets.jobs import WorkerSetup, run_one
-from worker_cache._datasets.warming import Failure, all_indices, raise_failure
+from worker_cache._datasets.jobs import WorkerSetup, failure_in, run_one
+from worker_cache._datasets.view import CacheView
 from worker_cache._errors import UncacheableError
+from worker_cache._identity import generators
 from worker_cache._store import lmdb_store
 from worker_cache._system import processes
-
-if TYPE_CHECKING:
-    from worker_cache._datasets.map_style import CachedDataset
+from worker_cache._transport.failures import Failure
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 256
 _ESTIMATE_SECONDS = 5.0
 
 
-def estimate(dataset: CachedDataset[Any], setup: WorkerSetup) -> Estimate:
-    count = len(all_indices(dataset))
+def estimate(view: CacheView, setup: WorkerSetup) -> Estimate:
+    count = len(view.all_indices())
     if not count:
         return Estimate(0, 0.0)
-    size, seconds, failure = run_one(dataset, setup, _measure)
-    raise_failure(failure)
+    size, seconds, failure = run_one(view, setup, _measure)
+    if failure is not None:
+        failure.reraise()
     return Estimate(round(size * count), seconds * count / max(min(setup.count, processes.usable_cpus()), 1))
 
 
-def _measure(dataset: CachedDataset[Any]) -> tuple[float, float, Failure]:
+def _measure(view: CacheView) -> tuple[float, float, Failure | None]:
     """Bytes and seconds for one sample. Nothing is stored."""
-    cache, source, count = dataset._cache, dataset._source, len(dataset)
+    cache, source, count = view.cache, view.source, len(view.all_indices())
     sizes: list[float] = []
     times: list[float] = []
     # Steps of the golden ratio cover a sorted dataset evenly wherever they stop, and match no period in it.
     places = (
         np.arange(count) if count <= _FEWEST_SAMPLES else (np.arange(_MOST_SAMPLES) * 0.6180339887 + 0.5) % 1 * count
     )
-    with randomness.preserved(source.watch.generators):
+    with generators.preserved(source.watch.generators):
         for index in dict.fromkeys(places.astype(int).tolist()):
-            (key,), (argument,) = dataset._keyed([index])
+            (key,), (argument,) = view.keyed([index])
             start = time.monotonic()
             try:
-                raw = pack_sample(cache.site, key, cache.decoder.call(source, argument))[0]
+                raw = pack_sample(cache.location, key, cache.decoder.call(source, argument))[0]
             except UncacheableError as error:
-                return 0, 0, UncacheableError(f"{source.describe(argument)}: {error}")
-            except Exception:
-                return 0, 0, ExceptionWrapper(where=f"while decoding sample {index}")
+                return 0, 0, Failure(UncacheableError(f"{source.describe(argument)}: {error}"))
+            except Exception as error:
+                return 0, 0, failure_in(error, index)
             times.append(time.monotonic() - start)
-            sizes.append(lmdb_store.footprint(len(raw)) if cache.site.options.backend == "lmdb" else len(raw) + 16)
+            sizes.append(lmdb_store.footprint(len(raw)) if cache.location.options.backend == "lmdb" else len(raw) + 16)
             sure = (
                 len(sizes) >= _FEWEST_SAMPLES
                 and statistics.stdev(sizes) < 0.07 * statistics.mean(sizes) * len(sizes) ** 0.5

@@ -15,19 +15,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar, overload
 
-from worker_cache._cache import keys, temporary
 from worker_cache._cache.cache import Cache
-from worker_cache._cache.identity.parts import function_parts, instance_parts
-from worker_cache._cache.manifest import Manifest
+from worker_cache._cache.location import Location
 from worker_cache._cache.options import Options, PathLike, require_callable
-from worker_cache._cache.run import Run
-from worker_cache._cache.site import Site
+from worker_cache._cache.shared_state import SharedState
 from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats
-from worker_cache._cache.watch import Watch
+from worker_cache._disk import temporary
+from worker_cache._disk.manifest import Manifest
 from worker_cache._errors import CacheError
-from worker_cache._system import memfiles, processes
+from worker_cache._identity import keys
+from worker_cache._identity.parts import function_parts, instance_parts
+from worker_cache._identity.watch import Watch
+from worker_cache._system import processes
 from worker_cache._system.forks import ForkAware
+from worker_cache._system.shared_blocks import BlockAddress
 
 R = TypeVar("R")
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -46,7 +48,7 @@ class _CallSource(Source):
         self._function, self.name = function, name
         self.files = None if files is None else lambda call: files(*call[0], **call[1])
         self.watch = Watch(function) if instance is None else Watch(instance, method=_unbound(function))
-        #: Stands in every key for the state of the instance, and for any change to what the function reads.
+        #: Part of every key. It is a digest of the instance's state, and of any change to what the function reads.
         self.state = b""
 
     def decode(self, argument: Call) -> Any:
@@ -69,7 +71,7 @@ class CachedFunction(ForkAware, Generic[R]):
         options: Options,
         key: Callable[..., Any] | None,
         files: Callable[..., Any] | None,
-        origin: tuple[memfiles.Address, Path] | None = None,
+        origin: tuple[BlockAddress, Path] | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         super().__init__()
@@ -84,9 +86,12 @@ class CachedFunction(ForkAware, Generic[R]):
         code = getattr(inspect.unwrap(function), "__code__", None)
         place = code and (Path(code.co_filename).name, code.co_firstlineno)
         label = hashlib.blake2b(ascii((self._name, place, options)).encode(), digest_size=8).hexdigest()
-        address = origin[0] if origin else memfiles.find_in_ancestors(label) if processes.is_helper() else None
-        joined = Run.join(address)
-        self._run = joined or Run.start(label)
+        number = int(label[:15], 16) | 1
+        if origin is not None and isinstance(origin[0], BlockAddress):  # release 0.1.0 pickled another kind
+            joined = SharedState.join(origin[0])
+        else:
+            joined = SharedState.find_in_ancestors(number) if processes.is_helper() else None
+        self._shared = joined or SharedState.start(number)
         self._root = options.cache_dir or (origin[1] if origin and joined else temporary.directory(label))
         if options.cache_dir is None and not processes.is_helper():
             with contextlib.suppress(OSError):  # reported at the first call
@@ -101,11 +106,11 @@ class CachedFunction(ForkAware, Generic[R]):
                     parts = function_parts([_unbound(self._function), self._key])
                 else:
                     parts = {"fingerprint": options.fingerprint}
-                site = Site(
-                    options, Manifest.of("function", self._name, options.backend, None, parts), self._run, self._root
+                location = Location(
+                    options, Manifest.of("function", self._name, options.backend, None, parts), self._shared, self._root
                 )
-                site.establish()
-                self._cache = Cache(site)
+                location.establish()
+                self._cache = Cache(location)
             return self._cache
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
@@ -156,12 +161,12 @@ class CachedFunction(ForkAware, Generic[R]):
         fingerprinted = self._options.fingerprint is not None
         if fingerprinted and (instance is None or self._key is not None):
             return b""
-        parts, is_blind = (
+        parts, has_nameless_handle = (
             (function_parts(self._function), False)
             if instance is None
             else instance_parts(instance, _unbound(self._function))
         )
-        if is_blind and self._key is None:
+        if has_nameless_handle and self._key is None:
             raise TypeError(
                 f"cannot cache {self._name}: it reads an open handle, and nothing tells one {type(instance).__name__} "
                 "from another. Keep the handle's path in an attribute, or pass key= with the path in it."
@@ -182,13 +187,19 @@ class CachedFunction(ForkAware, Generic[R]):
             found = getattr(found, part, None)
         if getattr(found, "__func__", found) is self:
             return str(self._name)
-        return CachedFunction, (self._function, self._options, self._key, self._files, (self._run.address, self._root))
+        return CachedFunction, (
+            self._function,
+            self._options,
+            self._key,
+            self._files,
+            (self._shared.address, self._root),
+        )
 
     def stats(self) -> CacheStats:
         """Hits and misses in this run, over all workers, and what the cache holds. It is never `complete`."""
-        dense, named, size = self._opened().contents()
-        self._run.deliver()
-        return CacheStats(*self._run.counts(), len(dense) + len(named), size, False)
+        contents = self._opened().contents()
+        self._shared.deliver_warnings()
+        return CacheStats(*self._shared.counts(), contents.entries, contents.size, False)
 
     def clear(self) -> None:
         """Delete this function's entries."""

@@ -9,10 +9,10 @@ from typing import Any
 import msgpack
 from torch.utils.data import Subset
 
-from worker_cache._cache import keys, randomness
-from worker_cache._cache.keys import Index
-from worker_cache._cache.source import Source
-from worker_cache._cache.watch import Changes, Watch
+from worker_cache._cache.source import TO_TRANSFORM, Source
+from worker_cache._identity import keys
+from worker_cache._identity.keys import Index
+from worker_cache._identity.watch import Changes, Watch
 from worker_cache._store.protocol import MAX_DENSE_KEY, Key
 
 
@@ -35,9 +35,14 @@ def through(subsets: Sequence[Subset[Any]], indices: Iterable[Any]) -> list[Any]
     return list(indices)
 
 
+def dense_limit(length: int | None) -> int:
+    """Indices from 0 up to this are their own keys."""
+    return min(length or 0, MAX_DENSE_KEY)
+
+
 def keyed(indices: list[Any], length: int | None) -> tuple[Sequence[Key], list[Index]]:
     """Keys and plain indices. A negative index gets a key of its own: only the dataset knows what it means."""
-    dense = min(length or 0, MAX_DENSE_KEY)
+    dense = dense_limit(length)
     for index in indices:
         if type(index) is not int or not 0 <= index < dense:
             break
@@ -51,7 +56,7 @@ class DatasetSource(Source):
     def __init__(self, dataset: Any, files: Callable[[Any], Any] | None, changes: Changes | None) -> None:
         self._dataset = dataset
         self.name = f"{type(dataset).__name__}.__getitem__"
-        self.cure = randomness.TO_TRANSFORM.format(wrapper="CachedDataset")
+        self.cure = TO_TRANSFORM.format(wrapper="CachedDataset")
         self.watch = Watch(dataset, changes)
         self.files = files
 

@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from worker_cache._cache import folder as folders
-from worker_cache._cache import randomness, recordings, stream, tape
 from worker_cache._cache.cache import FAULTS
 from worker_cache._cache.options import Options, PathLike, require_choice
-from worker_cache._cache.recordings import Shard
-from worker_cache._cache.source import Source
-from worker_cache._cache.watch import Changes, Watch
+from worker_cache._cache.source import TO_TRANSFORM, Source
 from worker_cache._datasets import ranks
 from worker_cache._datasets.wrapper import Wrapper
+from worker_cache._disk import folder as folders
+from worker_cache._disk import recordings
+from worker_cache._disk.recordings import Shard
 from worker_cache._errors import CacheWarning
+from worker_cache._identity.watch import Changes, Watch
+from worker_cache._streams import passes, reading
 from worker_cache._transport.sharing import guard_worker
 
 _OTHER_CURES = " Leave shuffling to shuffle=True. If the steps cannot be parted, put @cached on the slow one instead."
@@ -29,7 +30,7 @@ T_co = TypeVar("T_co", covariant=True)
 class _StreamSource(Source):
     def __init__(self, dataset: Any, files: Any, changes: Changes | None) -> None:
         self.name = f"{type(dataset).__name__}.__iter__"
-        self.cure = randomness.TO_TRANSFORM.format(wrapper="CachedIterableDataset") + _OTHER_CURES
+        self.cure = TO_TRANSFORM.format(wrapper="CachedIterableDataset") + _OTHER_CURES
         self.watch = Watch(dataset, changes)
         self.files = None if files is None else lambda _: files() if callable(files) else files
 
@@ -107,7 +108,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         info, shard = get_worker_info(), self._shard()
         self._passes += 1
         clue = (None if info is None else info.seed - info.id, self._passes)
-        current = stream.Pass(self._cache, self._source, lambda: iter(self.dataset), shard, clue)
+        current = passes.Pass(self._cache, self._source, lambda: iter(self.dataset), shard, clue)
         order = None
         if self._shuffle:
             # Seeded like torch's generator, but not drawn from it: a replay must leave it as a recording does.
@@ -117,20 +118,20 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
                 f"{type(self.dataset).__name__} is replayed from its cache, in the same order in every epoch. "
                 "Pass shuffle=True for a new order each time."
             )
-            self._cache.site.run.warn("order", CacheWarning, message)
+            self._cache.shared.warn("order", CacheWarning, message)
         for sample in current.samples(order):
             yield sample if self.transform is None else self.transform(sample)
 
     def _measure(self) -> tuple[int, int, bool]:
         cache = self._cache
-        cache.site.folder()
+        cache.location.folder()
         entries, endings = 0, {}
         for path in folders.recordings_in(self.path):
             shard = Shard.named(path.name)
-            endings[shard] = tape.ending_of(cache, shard)
+            endings[shard] = reading.ending_of(cache, shard)
             try:
-                entries += len(tape.open_recording(cache, shard).store.dense_keys())
+                entries += len(reading.open_recording(cache, shard).store.dense_keys())
             except FAULTS as error:
-                cache.site.report(error)
+                cache.location.report(error)
         own = {shard: ending for shard, ending in endings.items() if shard[:2] == self._shard()[:2]}
         return entries, folders.size_of(self.path), recordings.any_whole(own)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from worker_cache._cache import randomness
-from worker_cache._transport.workers import StandIn, WorkerIterator
+from worker_cache._datasets.view import CacheView, view_of
+from worker_cache._errors import UncacheableError
+from worker_cache._identity import generators
+from worker_cache._system import processes
+from worker_cache._transport.failures import Failure
+from worker_cache._transport.workers import StandIn, Workers
 
 T = TypeVar("T")
 
@@ -21,69 +25,79 @@ class WorkerSetup:
     worker_init_fn: Callable[[int], None] | None = None
     multiprocessing_context: Any = None
 
+    @classmethod
+    def checked(cls, count: int | None, worker_init_fn: Callable[[int], None] | None, context: Any) -> WorkerSetup:
+        if count is not None and (not isinstance(count, int) or count < 0):
+            raise ValueError(f"num_workers={count!r} must be a whole number from 0 up, or None for every usable CPU.")
+        return cls(processes.usable_cpus() if count is None else count, worker_init_fn, context)
+
+    def at_most(self, count: int) -> WorkerSetup:
+        return dataclasses.replace(self, count=min(self.count, count))
+
 
 class _Runner(StandIn, Dataset[Any]):
+    """A dataset whose indices are jobs, and whose samples are their results."""
+
     def __getitem__(self, job: Callable[[Any], Any]) -> Any:
-        return job(self.dataset)
+        return job(view_of(self.dataset))
 
 
 def _unchanged(result: T) -> T:
     return result
 
 
-class _Feed:
+class _JobSampler:
     jobs: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
         return self.jobs
 
 
-class Workers:
+class JobPool:
     """Workers that live until the `with` block ends. The caller's random generators are left as they were."""
 
-    def __init__(self, dataset: Any, setup: WorkerSetup) -> None:
-        self._dataset, self._setup = dataset, setup
-        self._feed = _Feed()
-        self._iterator: Any = None
+    def __init__(self, view: CacheView, setup: WorkerSetup) -> None:
+        self._view = view
+        self._sampler = _JobSampler()
+        self._workers = Workers(self._loader(setup)) if setup.count else None
 
-    def __enter__(self) -> Workers:
+    def __enter__(self) -> JobPool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._iterator is not None:
-            self._iterator._shutdown_workers()
-            self._iterator = None
+        if self._workers is not None:
+            self._workers.close()
 
-    def run(self, jobs: Iterable[Callable[[Any], T]]) -> Iterator[T]:
+    def run(self, jobs: Iterable[Callable[[CacheView], T]]) -> Generator[T, None, None]:
         """Results as they are ready. `jobs` is read only a little ahead of them."""
-        if not self._setup.count:
-            with randomness.preserved():
-                yield from (job(self._dataset) for job in jobs)
+        if self._workers is None:
+            with generators.preserved():
+                yield from (job(self._view) for job in jobs)
             return
-        self._feed.jobs = iter(jobs)
-        loader = self._loader()
-        if self._iterator is None:
-            self._iterator = WorkerIterator(loader)
-        else:
-            self._iterator._reset(loader)
-        yield from self._iterator
+        self._sampler.jobs = iter(jobs)
+        yield from self._workers
 
-    def _loader(self) -> DataLoader[Any]:
+    def _loader(self, setup: WorkerSetup) -> DataLoader[Any]:
         return DataLoader(
-            _Runner(self._dataset),
+            _Runner(self._view.dataset),
             batch_size=None,
-            sampler=self._feed,
+            sampler=self._sampler,
             collate_fn=_unchanged,
-            num_workers=self._setup.count,
-            worker_init_fn=self._setup.worker_init_fn,
-            multiprocessing_context=self._setup.multiprocessing_context,
+            num_workers=setup.count,
+            worker_init_fn=setup.worker_init_fn,
+            multiprocessing_context=setup.multiprocessing_context,
             generator=torch.Generator().manual_seed(torch.initial_seed()),
             persistent_workers=True,
             in_order=False,
         )
 
 
-def run_one(dataset: Any, setup: WorkerSetup, job: Callable[[Any], T]) -> T:
-    with Workers(dataset, dataclasses.replace(setup, count=min(setup.count, 1))) as workers:
-        (result,) = workers.run([job])
+def run_one(view: CacheView, setup: WorkerSetup, job: Callable[[CacheView], T]) -> T:
+    with JobPool(view, setup.at_most(1)) as pool:
+        (result,) = pool.run([job])
     return result
+
+
+def failure_in(error: Exception, index: Any) -> Failure:
+    """What a job returns for a sample that it could not decode or cache."""
+    return Failure(error, None if isinstance(error, UncacheableError) else f"while decoding sample {index!r}")

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import numpy as np
 from torch.utils.data import Dataset, IterableDataset, Subset
 
 from worker_cache._cache.options import Options, PathLike, require_callable
 from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats, Estimate
-from worker_cache._cache.watch import Changes
 from worker_cache._datasets import estimating, indexing, warming
 from worker_cache._datasets.jobs import WorkerSetup, run_one
+from worker_cache._datasets.view import CacheView
 from worker_cache._datasets.wrapper import Wrapper, length_of
 from worker_cache._errors import CacheError
-from worker_cache._store.protocol import Key
+from worker_cache._identity.watch import Changes
 from worker_cache._transport.sharing import guard_worker
 
 T_co = TypeVar("T_co", covariant=True)
@@ -75,19 +74,18 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         vars(self).update(_subsets=subsets, _inner=inner)
         return indexing.DatasetSource(inner, self._files, changes), "dataset", inner
 
-    def _require_same_parent(self) -> None:
+    def __cache_view__(self) -> CacheView:
         if self._subsets and indexing.unwrap_subsets(self.dataset)[1] is not self._inner:
             raise CacheError("the dataset under a wrapped Subset was replaced. Wrap the Subset again.")
-
-    def _keyed(self, indices: Iterable[Any]) -> tuple[Sequence[Key], list[Any]]:
-        self._require_same_parent()
-        return indexing.keyed(indexing.through(self._subsets, indices), self._cache.site.manifest.length)
+        cls = type(self)
+        overridden = (
+            cls.__getitem__ is not CachedDataset.__getitem__ or cls.__getitems__ is not CachedDataset.__getitems__
+        )
+        return CacheView(self, self._cache, self._source, self._subsets, self.transform, overridden)
 
     def _read(self, indices: Iterable[Any]) -> list[Any]:
         guard_worker(self._sharing)
-        samples = self._cache.read(self._source, *self._keyed(indices))
-        transform = self.transform
-        return samples if transform is None else [transform(sample) for sample in samples]
+        return self.__cache_view__().read(indices)
 
     def __getitem__(self, index: Any) -> T_co:
         return self._read((index,))[0]  # type: ignore[no-any-return]
@@ -97,23 +95,13 @@ class CachedDataset(Wrapper, Dataset[T_co]):
             return [self[index] for index in indices]
         return self._read(indices)
 
-    def _missing(self, indices: Sequence[Any], contents: Any = None) -> Sequence[Any]:
-        dense, named, _ = contents or self._cache.contents()
-        length = self._cache.site.manifest.length
-        if not self._subsets and length is not None and isinstance(indices, range) and indices == range(length):
-            absent = np.ones(length, bool)
-            absent[dense[dense < length]] = False
-            return indices if absent.all() else np.flatnonzero(absent).tolist()
-        stored = {*dense.tolist(), *named}
-        return [index for index, key in zip(indices, self._keyed(indices)[0], strict=True) if key not in stored]
-
     def _measure(self) -> tuple[int, int, bool]:
-        contents = dense, named, size = self._cache.contents()
-        length = length_of(self.dataset)
+        contents, length = self._cache.contents(), length_of(self.dataset)
         if length is None:
-            return len(dense) + len(named), size, False
-        by_name = not len(dense) and len(named) >= length and not self._subsets
-        return len(dense) + len(named), size, by_name or not self._missing(range(length), contents)
+            return contents.entries, contents.size, False
+        has_all_by_name = not len(contents.dense) and len(contents.named) >= length and not self._subsets
+        complete = has_all_by_name or not self.__cache_view__().missing(range(length), contents)
+        return contents.entries, contents.size, complete
 
     def warm(
         self,
@@ -129,9 +117,8 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         `num_workers` defaults to the CPUs that this process may use, and `indices` to the whole dataset.
         A sample that fails to decode, or cannot be cached, raises. Warming counts as neither hits nor misses.
         """
-        warming.warm(
-            self, warming.worker_setup(num_workers, worker_init_fn, multiprocessing_context), indices, progress
-        )
+        setup = WorkerSetup.checked(num_workers, worker_init_fn, multiprocessing_context)
+        warming.warm(self.__cache_view__(), setup, indices, progress)
         return self.stats()
 
     def estimate(
@@ -142,11 +129,12 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         multiprocessing_context: Any = None,
     ) -> Estimate:
         """The size of a complete cache and the time to fill it, from a few samples that are not stored."""
-        return estimating.estimate(self, warming.worker_setup(num_workers, worker_init_fn, multiprocessing_context))
+        setup = WorkerSetup.checked(num_workers, worker_init_fn, multiprocessing_context)
+        return estimating.estimate(self.__cache_view__(), setup)
 
     def clear(self) -> None:
-        if self._cache.site.variants()[1:]:  # only a check can tell which of them is ours
-            run_one(self, WorkerSetup(1), warming.settle)
+        if self._cache.location.variants()[1:]:  # only a check can tell which of them is ours
+            run_one(self.__cache_view__(), WorkerSetup(1), warming.settle)
         super().clear()
 
 

@@ -10,23 +10,19 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from torch._utils import ExceptionWrapper
 from tqdm.auto import tqdm
 
-from worker_cache._cache import randomness
-from worker_cache._cache.folder import size_of
-from worker_cache._cache.sizes import format_size
 from worker_cache._cache.trust import Verdict
-from worker_cache._datasets.jobs import Workers, WorkerSetup, run_one
-from worker_cache._errors import CacheError, UncacheableError
+from worker_cache._datasets.jobs import JobPool, WorkerSetup, failure_in, run_one
+from worker_cache._datasets.view import CacheView
+from worker_cache._disk.folder import size_of
+from worker_cache._disk.sizes import format_size
+from worker_cache._errors import CacheError
+from worker_cache._identity import generators
 from worker_cache._system import processes
-
-if TYPE_CHECKING:
-    from worker_cache._datasets.map_style import CachedDataset
-
-Failure = ExceptionWrapper | UncacheableError | None
+from worker_cache._transport.failures import Failure
 
 #: Short enough for a lively bar and a prompt Ctrl-C, long enough that the messages cost nothing.
 _JOB_SECONDS = 0.1
@@ -39,37 +35,31 @@ class _Report(NamedTuple):
     seconds: float
     #: Nothing more can be stored.
     stop: bool = False
-    failure: Failure = None
+    failure: Failure | None = None
 
 
-def worker_setup(count: int | None, worker_init_fn: Callable[[int], None] | None, context: Any) -> WorkerSetup:
-    if count is not None and (not isinstance(count, int) or count < 0):
-        raise ValueError(f"num_workers={count!r} must be a whole number from 0 up, or None for every usable CPU.")
-    return WorkerSetup(processes.usable_cpus() if count is None else count, worker_init_fn, context)
-
-
-def settle(dataset: CachedDataset[Any]) -> bool:
+def settle(view: CacheView) -> bool:
     """Make the checks that are due, and say whether the cache may be used. This decodes."""
-    return dataset._cache.trust.access(dataset._source, settle=True) is not None
+    return view.cache.trust.access(view.source, settle=True) is not None
 
 
-def warm(dataset: CachedDataset[Any], setup: WorkerSetup, indices: Iterable[Any] | None, progress: bool) -> None:
-    cache = dataset._cache
-    if cache.site.options.read_only:
-        raise CacheError(f"cannot warm {dataset.path}: it was opened with read_only=True.")
-    wanted = all_indices(dataset) if indices is None else list(indices)
-    known = cache.trust.known(dataset._source)
+def warm(view: CacheView, setup: WorkerSetup, indices: Iterable[Any] | None, progress: bool) -> None:
+    cache = view.cache
+    if cache.location.options.read_only:
+        raise CacheError(f"cannot warm {cache.location.path}: it was opened with read_only=True.")
+    wanted = view.all_indices() if indices is None else list(indices)
+    known = cache.trust.known(view.source)
     settled = known is not None and known.verdict == Verdict.SETTLED and setup.worker_init_fn is None
-    has_entries = cache.site.variants()[1:] or dataset._measure()[0]
+    has_entries = cache.location.variants()[1:] or cache.contents().entries
     # The check comes first, because it may move the dataset to another folder.
-    if not settled and has_entries and not run_one(dataset, setup, settle):
+    if not settled and has_entries and not run_one(view, setup, settle):
         return
-    todo = wanted if dataset._source.files is not None else dataset._missing(wanted)
+    todo = wanted if view.source.files is not None else view.missing(wanted, cache.contents())
     # One bar for each machine: every rank walks all of the missing samples, whoever decodes them.
     quiet = not progress or os.environ.get("LOCAL_RANK", "0") != "0"
     pace = 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10  # a log file keeps every refresh
-    description = f"caching {type(dataset.dataset).__name__}"
-    setup = WorkerSetup(min(setup.count, len(todo)), setup.worker_init_fn, setup.multiprocessing_context)
+    description = f"caching {cache.location.manifest.name}"
+    setup = setup.at_most(len(todo))
     with (
         _Bar(
             total=len(wanted),
@@ -79,18 +69,19 @@ def warm(dataset: CachedDataset[Any], setup: WorkerSetup, indices: Iterable[Any]
             disable=quiet,
             mininterval=pace,
         ) as bar,
-        Workers(dataset, setup) as workers,
+        JobPool(view, setup) as pool,
     ):
-        bar.set_postfix_str(format_size(size_of(dataset.path)))
+        bar.set_postfix_str(format_size(size_of(cache.location.path)))
         # First whatever nobody else is decoding, then the rest. That shares the work between ranks with no barrier.
         for wait in (False, True):
             schedule, todo = _Schedule(todo, max(setup.count, 1), wait), []
-            with contextlib.closing(workers.run(schedule)) as reports:  # type: ignore[type-var]
+            with contextlib.closing(pool.run(schedule)) as reports:
                 for report in reports:
-                    raise_failure(report.failure)
+                    if report.failure is not None:
+                        report.failure.reraise()
                     schedule.note(report)
                     todo += report.busy
-                    bar.set_postfix_str(format_size(size_of(dataset.path)), refresh=False)
+                    bar.set_postfix_str(format_size(size_of(cache.location.path)), refresh=False)
                     bar.update(report.done)
                     if report.stop:
                         return
@@ -100,22 +91,6 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # no thread that outlives the bar
     # tqdm's own lock is a semaphore, and making one would fix the process's start method.
     _lock = threading.RLock()
-
-
-def all_indices(dataset: CachedDataset[Any]) -> range:
-    try:
-        return range(len(dataset))
-    except TypeError:
-        raise TypeError(
-            f"{type(dataset.dataset).__name__} has no length. Say which samples to cache: warm(indices=...)."
-        ) from None
-
-
-def raise_failure(failure: Failure) -> None:
-    if isinstance(failure, UncacheableError):
-        raise failure
-    if failure is not None:
-        failure.reraise()
 
 
 class _Schedule:
@@ -137,26 +112,23 @@ class _Schedule:
             start += size
 
 
-def _fill(indices: list[Any], wait: bool, dataset: CachedDataset[Any]) -> _Report:
-    cache, source = dataset._cache, dataset._source
+def _fill(indices: list[Any], wait: bool, view: CacheView) -> _Report:
+    cache, source = view.cache, view.source
     start, done = time.monotonic(), 0
     busy: list[Any] = []
-    failure: Failure = None
-    with randomness.preserved(source.watch.generators if not processes.is_helper() else ()):
+    failure: Failure | None = None
+    with generators.preserved(source.watch.generators if not processes.is_helper() else ()):
         for index in indices:
             try:
-                (key,), (argument,) = dataset._keyed([index])
+                (key,), (argument,) = view.keyed([index])
                 access = cache.trust.access(source)
-                if cache.budget.resting() or access is None or not access.may_write:
+                if cache.budget.is_paused() or access is None or not access.may_write:
                     return _Report(done, busy, time.monotonic() - start, stop=True)
                 if cache.fill(source, key, argument, wait=wait):
                     done += 1
                 else:
                     busy.append(index)
-            except UncacheableError as error:
-                failure = error
-            except Exception:
-                failure = ExceptionWrapper(where=f"while decoding sample {index!r}")
-            if failure is not None:
+            except Exception as error:
+                failure = failure_in(error, index)
                 break
     return _Report(done, busy, time.monotonic() - start, failure=failure)

@@ -8,18 +8,22 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from worker_cache._cache.cache import Cache
-from worker_cache._cache.identity.parts import dataset_parts
-from worker_cache._cache.manifest import Manifest
+from worker_cache._cache.location import Location
 from worker_cache._cache.options import Options, require_callable, require_choice
-from worker_cache._cache.run import Run
-from worker_cache._cache.site import Site
+from worker_cache._cache.shared_state import SharedState
 from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats
-from worker_cache._cache.watch import Changes
+from worker_cache._datasets import old_pickles
+from worker_cache._disk.manifest import Manifest
 from worker_cache._errors import CacheWarning
+from worker_cache._identity.parts import dataset_parts
+from worker_cache._identity.watch import Changes
+from worker_cache._torch import probes
 from worker_cache._transport.sharing import STRATEGIES
 
 W = TypeVar("W", bound="Wrapper")
+
+old_pickles.register()
 
 
 def length_of(dataset: Any) -> int | None:
@@ -29,8 +33,17 @@ def length_of(dataset: Any) -> int | None:
         return None
 
 
+def guards_descriptors(dataset: object) -> bool:
+    """Whether this is a wrapper that moves torch's workers to the `file_system` strategy when they need it."""
+    return isinstance(dataset, Wrapper) and dataset._sharing is not None
+
+
 class Wrapper:
-    """Attributes that the wrapper does not define are read from, and set on, the wrapped dataset."""
+    """Attributes that the wrapper does not define are read from, and set on, the wrapped dataset.
+
+    A wrapper can be part of another dataset's identity, which then holds the names of its classes and attributes.
+    Adding or renaming an attribute here or in a subclass would orphan such caches.
+    """
 
     dataset: Any
     transform: Callable[[Any], Any] | None
@@ -44,6 +57,7 @@ class Wrapper:
     def _wrap(self, dataset: Any, options: Options, **own: Any) -> None:
         require_callable("transform", own["transform"])
         require_choice("sharing", own["_sharing"], STRATEGIES)
+        probes.warn_of_failures()
         vars(self).update(own, dataset=dataset, _options=options, _final_stats=None)
         self._attach(None, None)
 
@@ -55,24 +69,26 @@ class Wrapper:
         """Entries, size and completeness."""
         raise NotImplementedError
 
-    def _attach(self, site: Site | None, changes: Changes | None) -> None:
+    def _attach(self, location: Location | None, changes: Changes | None) -> None:
         source, kind, dataset = self._new_source(changes)
-        if site is None:
+        if location is None:
             options = self._options
             parts = dataset_parts(dataset) if options.fingerprint is None else {"fingerprint": options.fingerprint}
             length = length_of(dataset) if kind == "dataset" else None
-            site = Site(options, Manifest.of(kind, type(dataset).__name__, options.backend, length, parts), Run.start())
-            site.establish()
-        vars(self).update(_cache=Cache(site), _source=source)
+            location = Location(
+                options, Manifest.of(kind, type(dataset).__name__, options.backend, length, parts), SharedState.start()
+            )
+            location.establish()
+        vars(self).update(_cache=Cache(location), _source=source)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_cache": self._cache.site, "_source": self._source.watch.changes()}
+        return {**vars(self), "_cache": self._cache.location, "_source": self._source.watch.changes()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _final_stats=None)
         # A pickle that outlived its run may meet other code, so it is wrapped afresh.
-        site = state["_cache"]
-        self._attach(site and site.twin(), site and state["_source"])
+        location = state["_cache"]
+        self._attach(location and location.copy(), location and state["_source"])
 
     def __getattr__(self, name: str) -> Any:
         # Special methods are never forwarded: torch would find the inner `__getitems__` and bypass the cache.
@@ -93,7 +109,7 @@ class Wrapper:
                     "This sets the cache's transform, which runs after the wrapped dataset's own transform "
                     "and does not replace it. Give the dataset only the repeatable steps before wrapping it."
                 )
-                self._cache.site.run.warn("two transforms", CacheWarning, message)
+                self._cache.shared.warn("two transforms", CacheWarning, message)
         if self._owns(name):
             object.__setattr__(self, name, value)
         else:
@@ -117,15 +133,14 @@ class Wrapper:
     @property
     def path(self) -> Path:
         """The folder that holds this dataset's cache."""
-        return self._cache.site.path
+        return self._cache.location.path
 
     def stats(self) -> CacheStats:
         """Hits and misses of this object and its workers in this run, and what the cache holds."""
         if self._final_stats is not None:
             return self._final_stats
-        run = self._cache.site.run
-        run.deliver()
-        hits, misses = run.counts()
+        self._cache.shared.deliver_warnings()
+        hits, misses = self._cache.shared.counts()
         return CacheStats(hits, misses, *self._measure())
 
     def clear(self) -> None:

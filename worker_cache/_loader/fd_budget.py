@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from worker_cache._cache import randomness
 from worker_cache._datasets.indexing import unwrap_subsets
-from worker_cache._datasets.wrapper import Wrapper
+from worker_cache._datasets.wrapper import guards_descriptors
+from worker_cache._identity import generators
 from worker_cache._system import limits
 from worker_cache._system.support import require_linux
+from worker_cache._torch import loaders, tensors
 from worker_cache._transport import descriptors
 from worker_cache._transport.collate import ArenaCollate
-from worker_cache._transport.workers import WorkerIterator, variant_of
+from worker_cache._transport.workers import Workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,8 +73,7 @@ def fd_budget(loader: DataLoader[Any]) -> FdBudget:
         advice = (
             f"That does not fit: each batch holds {storages}. Use worker_cache.DataLoader or the file_system strategy."
         )
-        cached = unwrap_subsets(loader.dataset)[1]
-        if isinstance(cached, Wrapper) and cached._sharing is not None:
+        if guards_descriptors(unwrap_subsets(loader.dataset)[1]):
             advice += " This cached dataset will switch to it by itself."
     return FdBudget(already, limit, needed, "file_system" if storages and room < 0 else current, advice)
 
@@ -85,7 +85,7 @@ class _Counter(pickle.Pickler):
 
     def persistent_id(self, obj: Any) -> int | None:
         if isinstance(obj, torch.TypedStorage):
-            obj = obj._untyped_storage
+            obj = tensors.untyped(obj)
         if not isinstance(obj, torch.UntypedStorage):
             return None
         if obj.nbytes():
@@ -104,9 +104,10 @@ class _CountingCollate:
 
 
 def _storages_in_a_batch(loader: DataLoader[Any]) -> int:
-    generators = [getattr(each, "generator", None) for each in (loader, loader.sampler)]
-    with randomness.preserved(each for each in generators if isinstance(each, torch.Generator)):
-        source = getattr(loader.batch_sampler, "sampler", loader._index_sampler)
+    own = [getattr(each, "generator", None) for each in (loader, loader.sampler)]
+    index_sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    with generators.preserved(each for each in own if isinstance(each, torch.Generator)):
+        source = getattr(loader.batch_sampler, "sampler", index_sampler)
         if (
             isinstance(source, Iterator)
             and not hasattr(source, "set_epoch")
@@ -115,8 +116,8 @@ def _storages_in_a_batch(loader: DataLoader[Any]) -> int:
             # Reading it would take a batch from the user's epoch.
             first: list[Any] = [0 if loader.batch_sampler is None else [0] * (loader.batch_size or 1)]
         else:
-            first = list(itertools.islice(loader._index_sampler, 1))
-        probe = variant_of(
+            first = list(itertools.islice(index_sampler, 1))
+        probe = loaders.plain_copy(
             loader,
             **{"sampler" if loader.batch_sampler is None else "batch_sampler": first},
             collate_fn=_CountingCollate(loader.collate_fn),
@@ -124,4 +125,4 @@ def _storages_in_a_batch(loader: DataLoader[Any]) -> int:
             persistent_workers=False,
             pin_memory=False,
         )
-        return int(max(WorkerIterator(probe), default=0))
+        return int(max(Workers(probe), default=0))

@@ -1,17 +1,19 @@
-"""The batches of indices for one epoch. For plain `shuffle=True` they are made as arrays, which is far quicker."""
+"""Which indices make up each batch of an epoch, and how far the epoch has come."""
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import BatchSampler, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
-from worker_cache._cache import randomness
+from worker_cache._identity import generators
 
 Indices = list[Any] | NDArray[np.int64]
 
@@ -20,8 +22,62 @@ def as_list(indices: Indices) -> list[Any]:
     return indices if isinstance(indices, list) else list(indices.tolist())
 
 
-def batches(batch_sampler: Any, started: Iterator[Any]) -> Iterator[Indices]:
-    """What `started`, a new iterator of `batch_sampler`, would yield, with the same effect on the generators."""
+class Order:
+    """A sampler may draw random numbers as it goes, so this asks it for each batch exactly when torch would.
+
+    Batches are *drawn* from the sampler, then *taken* by whatever reads their samples.
+    """
+
+    def __init__(self, loader: DataLoader[Any], *, for_gathering: bool) -> None:
+        """For gathering, a batch is a list or an array. Otherwise it is whatever the sampler yields."""
+        self._sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._for_gathering = for_gathering
+        self._undrawn: Iterator[Any] = iter(())
+        self._drawn: collections.deque[Any] = collections.deque()
+        #: The number of batches of this epoch that the loop has received.
+        self.position = 0
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def restart(self) -> None:
+        started = iter(self._sampler)
+        self._undrawn = _as_lists_or_arrays(self._sampler, started) if self._for_gathering else started
+        self._drawn.clear()
+        self.position = 0
+
+    def upcoming(self, count: int) -> collections.deque[Indices]:
+        """Draw until `count` batches wait to be taken, or the sampler ends. Returns those that wait."""
+        self._drawn.extend(itertools.islice(self._undrawn, count - len(self._drawn)))
+        return self._drawn
+
+    def take(self) -> Any:
+        """Raises StopIteration at the end of the epoch."""
+        return self._drawn.popleft() if self._drawn else next(self._undrawn)
+
+    def as_sampler(self) -> _Feed:
+        """A sampler for torch's loader, which then takes the batches."""
+        return _Feed(self, continues=self._for_gathering)
+
+
+class _Feed:
+    """After gathering, torch's loader continues the epoch. Otherwise it begins the epoch, as with any sampler."""
+
+    def __init__(self, order: Order, *, continues: bool) -> None:
+        self._order, self._continues = order, continues
+
+    def __iter__(self) -> _Feed:
+        if not self._continues:
+            self._order.restart()
+        return self
+
+    def __next__(self) -> Any:
+        indices = self._order.take()
+        return as_list(indices) if self._continues else indices
+
+
+def _as_lists_or_arrays(batch_sampler: Any, started: Iterator[Any]) -> Iterator[Indices]:
+    """What `started` would yield. For plain `shuffle=True` the batches are made as arrays, which is far quicker."""
     sampler: Any = getattr(batch_sampler, "sampler", None)
     if (
         (type(batch_sampler), type(sampler)) == (BatchSampler, RandomSampler)
@@ -44,7 +100,7 @@ def _shuffled(length: int, size: int, drop_last: bool) -> Iterator[NDArray[np.in
 @functools.cache
 def _matches_torch(*methods: object) -> bool:
     """Whether these versions of torch's samplers shuffle as `_shuffled` does."""
-    with randomness.preserved():
+    with generators.preserved():
         theirs = list(BatchSampler(RandomSampler(range(50)), 7, False)), torch.rand(()).item()
-    with randomness.preserved():
+    with generators.preserved():
         return theirs == (list(map(as_list, _shuffled(50, 7, False))), torch.rand(()).item())

@@ -3,36 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from worker_cache._datasets import indexing
-from worker_cache._store.mmap_store import MmapStore
-from worker_cache._system import limits
+from worker_cache._cache.fetch import Fetcher, fetcher_of
+from worker_cache._datasets.view import CacheView
 
 _BATCHES_BETWEEN_PROBES = 16
 
 
-class ReadAhead:
-    """Call it with each batch of indices. While the page cache holds the data, it only probes now and then."""
+class ReadAhead(Iterator[Any]):
+    """Wraps a batch sampler. While the page cache holds the data, it only probes now and then."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._subsets, self._cached = indexing.unwrap_subsets(dataset)
+    def __init__(self, sampler: Any, view: CacheView) -> None:
+        self._sampler, self._view = sampler, view
+        self._batches: Iterator[Any] = iter(())
         self._thread = ThreadPoolExecutor(1, "worker_cache")
-        self._cold = True
-        self._batches = 0
+        self._count = 0
 
-    def __call__(self, indices: Any) -> None:
-        self._batches += 1
-        if type(indices) is list and (self._cold or self._batches % _BATCHES_BETWEEN_PROBES == 0):
-            with contextlib.suppress(RuntimeError):  # the interpreter is exiting
-                self._thread.submit(self._advise, indices[:])
+    def __iter__(self) -> ReadAhead:
+        self._batches = iter(self._sampler)
+        return self
 
-    def _advise(self, indices: list[Any]) -> None:
+    def __next__(self) -> Any:
+        indices = next(self._batches)
+        folder = self._view.cache.location.opened
+        if folder is not None and type(indices) is list:
+            fetcher = fetcher_of(folder)
+            if fetcher.is_cold or self._count % _BATCHES_BETWEEN_PROBES == 0:
+                with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+                    self._thread.submit(self._ask, fetcher, indices[:])
+        self._count += 1
+        return indices
+
+    def _ask(self, fetcher: Fetcher, indices: list[Any]) -> None:
         """An error stays in its future: whatever is wrong is for the worker to raise."""
-        folder = self._cached._cache.site.opened
-        if folder is not None and isinstance(folder.store, MmapStore):
-            before = limits.blocks_read()
-            keys = self._cached._keyed(indexing.through(self._subsets, indices))[0]
-            folder.store.will_need(folder.store.locate(keys))
-            self._cold = limits.blocks_read() > before
+        fetcher.read_ahead(self._view.keyed(indices)[0])

@@ -67,8 +67,10 @@ class LmdbStore(ForkAware):
     would mean reading the whole file.
     """
 
-    def __init__(self, folder: Path, locks: Locks | None, *, vetted: int = 0, beside_writers: bool = False) -> None:
-        """Without `locks` the store is read-only. `vetted` is the inode of a file that this run has checked."""
+    def __init__(
+        self, folder: Path, locks: Locks | None, *, checked_inode: int = 0, beside_writers: bool = False
+    ) -> None:
+        """Without `locks` the store is read-only. A file with `checked_inode` has had its tree checked in this run."""
         super().__init__()
         self._folder, self._locks = folder, locks
         self._env: Any = None
@@ -78,7 +80,7 @@ class LmdbStore(ForkAware):
         self._data = File.open(folder / "data.mdb", writable=False)
         self._seen = self._data.stat()
         self._locking = locks is not None or beside_writers
-        self._vetted = vetted == self.inode()
+        self._structure_checked = checked_inode == self.inode()
 
     def _create(self) -> None:
         # Under another name first, so that a half-made file is never taken for a damaged one.
@@ -108,7 +110,7 @@ class LmdbStore(ForkAware):
             other._disconnect()
             other.mutex.release()
         _connected[self._folder] = self
-        _steadily(lambda: lmdb_pages.read_meta(self._data))
+        _retried(lambda: lmdb_pages.read_meta(self._data))
         if self._locks is not None:
             # LMDB maps this file and leaves it sparse.
             File.open(self._folder / "lock.mdb", writable=True).allocate(_LOCK_FILE_SIZE)
@@ -130,14 +132,14 @@ class LmdbStore(ForkAware):
             raise FileNotFoundError(errno.ENOENT, "the store was cleared")
         if self._locks is not None:
             self._env.reader_check()
-        if not self._vetted:
-            _steadily(self._vet)
-            self._vetted = True
+        if not self._structure_checked:
+            _retried(self._check_structure)
+            self._structure_checked = True
 
-    def _vet(self) -> None:
+    def _check_structure(self) -> None:
         # A reader keeps the pages of its own and all later transactions from being reused.
         with self._env.begin():
-            lmdb_pages.check_trees(self._data, _steadily(lambda: lmdb_pages.read_meta(self._data)))
+            lmdb_pages.check_trees(self._data, _retried(lambda: lmdb_pages.read_meta(self._data)))
 
     def _transact(self, action: Callable[[Any], T], *, write: bool = False) -> T:
         with self.mutex:
@@ -205,6 +207,9 @@ class LmdbStore(ForkAware):
 
         return self._transact(copy)
 
+    def will_need(self, keys: Sequence[Key]) -> None:
+        """LMDB does not tell where a record is without reading it."""
+
     def write(self, key: Key, record: Buffer) -> None:
         if self._locks is None:
             raise PermissionError("the store is read-only")
@@ -266,7 +271,7 @@ class LmdbStore(ForkAware):
             self._disconnect()
 
 
-def _steadily(check: Callable[[], T]) -> T:
+def _retried(check: Callable[[], T]) -> T:
     """Run a check again before believing it: a meta page can be caught while a writer is changing it."""
     for _ in range(3):
         with contextlib.suppress(DamageError):

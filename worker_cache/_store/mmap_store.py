@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from worker_cache._store.protocol import MAX_RECORD, WRITE_LOCK, Block, Key, blank
 from worker_cache._store.tables import DenseTable, Extent, NamedTable
-from worker_cache._system import limits
+from worker_cache._system import processes
 from worker_cache._system.files import Buffer, File, disk_usage
 from worker_cache._system.forks import ForkAware
 from worker_cache._system.locks import Locks
@@ -20,7 +21,7 @@ FILES = ("index", "keys", "data")
 
 #: For a batch of small records a system call each would cost more than the copy, so those come from the map.
 _BATCH, _SMALL = 16, 16 << 10
-#: In a larger file each record costs a worker a page fault, which is more than the system call.
+#: A worker reads a larger file with system calls, because each record would cost it a page fault, which is more.
 _MAPPED_FILE = 1 << 30
 
 
@@ -35,65 +36,57 @@ class MmapStore(ForkAware):
         self._locks = locks
         self._appender: File | None = None
         self._mapped: NDArray[np.uint8] = np.empty(0, np.uint8)
-        self._cold = False
         self._data.no_read_ahead()
 
     def after_fork(self) -> None:
         # The position after an append says where the record went, and a fork shares positions.
         self._appender = None
 
-    def locate(self, keys: Sequence[Key]) -> list[Extent | None]:
+    def _locate(self, keys: Sequence[Key]) -> list[Extent | None]:
         found = self._dense.get_many(keys) if len(keys) >= _BATCH else None
         return found or [self._dense.get(key) if isinstance(key, int) else self._named.get(key) for key in keys]
 
-    def will_need(self, extents: Iterable[Extent | None]) -> None:
-        """Ask the disk for all of these records at once, and for nothing else."""
+    def will_need(self, keys: Sequence[Key]) -> None:
         size = self._data.size()
-        for offset, length in filter(None, extents):
+        for offset, length in filter(None, self._locate(keys)):
             if offset + length <= size:
                 self._data.will_need(offset, length)
 
     def read(self, keys: Sequence[Key]) -> list[memoryview | None]:
-        extents = self.locate(keys)
+        extents = self._locate(keys)
+        # One small record is read without asking for the file's size, which would double its cost.
         if len(keys) == 1 and (extents[0] is None or (extents[0][1] < _SMALL and extents[0][0] < 1 << 62)):
             return [extents[0] and self._read(*extents[0])]
         size = self._data.size()
         # An extent outside the file becomes an empty record, which fails its checksum as any other damage does.
         extents = [(0, 0) if e and (e[0] + e[1] > size or e[1] > MAX_RECORD) else e for e in extents]
-        # The advice costs a call per record, so give it only while reads really reach the disk.
-        before = limits.blocks_read()
-        if self._cold and len(keys) > 1:
-            self.will_need(extents)
-        if len(keys) >= _BATCH and not self._cold and extents[0] and extents[0][1] < _SMALL and size <= _MAPPED_FILE:
-            data = self.mapped().data
-            records = [e and memoryview(bytearray(data[e[0] : e[0] + e[1]])) for e in extents]
-        else:
-            records = [extent and self._read(*extent) for extent in extents]
-        self._cold = limits.blocks_read() > before
-        return records
+        if len(keys) >= _BATCH and extents[0] and extents[0][1] < _SMALL and size <= _MAPPED_FILE:
+            data = self._mapping(size).data
+            return [e and memoryview(bytearray(data[e[0] : e[0] + e[1]])) for e in extents]
+        return [extent and self._read(*extent) for extent in extents]
 
     def read_block(self, keys: NDArray[np.int64]) -> Block | None:
-        if not self._cold and self._data.size() <= _MAPPED_FILE:
-            return self.mapped_block(keys)
-        records = [record for record in self.read(keys.tolist()) if record is not None]
-        return Block.joined(records) if len(records) == len(keys) else None
-
-    def mapped_block(self, keys: NDArray[np.int64]) -> Block | None:
-        """As `read_block`, with the whole data file for a buffer."""
         slots = self._dense.slots(keys)
         if slots is None:
             slots = np.array([self._dense.get(key) or (0, 0) for key in keys.tolist()], np.uint64)
         starts, lengths = slots.view(np.int64).T
-        return Block(self.mapped(), starts, lengths) if lengths.all() else None
+        if not lengths.all():
+            return None
+        stat = self._data.stat()
+        if not processes.is_helper():
+            return Block(self._mapping(stat.st_size), starts, lengths, _revision(stat))
+        # A worker gets no revision. Its parent reads ahead for it, so it cannot tell when a record came from the disk.
+        if stat.st_size <= _MAPPED_FILE:
+            return Block(self._mapping(stat.st_size), starts, lengths)
+        return Block.joined([record or b"" for record in self.read(keys.tolist())])
 
     def _read(self, offset: int, length: int) -> memoryview:
         record = blank(length)
         count = self._data.read_into(offset, record)
         return record if count == length else record[:count]
 
-    def mapped(self) -> NDArray[np.uint8]:
-        """The whole data file as it is now, read-only. Ask again for every batch: the file may have been cut."""
-        size = self._data.size()
+    def _mapping(self, size: int) -> NDArray[np.uint8]:
+        """The data file, read-only. `size` must be fresh for every batch, because the file may have been cut."""
         mapped = self._mapped
         if size > len(mapped):
             mapped = self._mapped = np.frombuffer(self._data.map_for_reading(size), np.uint8)
@@ -134,3 +127,10 @@ class MmapStore(ForkAware):
 
     def close(self) -> None:
         self._mapped = np.empty(0, np.uint8)
+
+
+def _revision(stat: os.stat_result) -> Hashable:
+    """Changes with every write to the file. None just after one, when the next could get the same time stamp."""
+    has_whole_seconds = stat.st_ctime_ns % 10**9 == 0
+    tick = 2 * 10**9 if has_whole_seconds else 2 * 10**7
+    return (stat.st_size, stat.st_ctime_ns) if abs(time.time_ns() - stat.st_ctime_ns) > tick else None

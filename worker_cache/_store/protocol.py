@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -26,6 +26,9 @@ class Block(NamedTuple):
     data: NDArray[np.uint8]
     starts: NDArray[np.int64]
     lengths: NDArray[np.int64]
+    #: For as long as blocks come with an equal revision, the same range of `data` holds the same bytes.
+    #: None makes no such promise.
+    revision: Hashable = None
 
     @classmethod
     def joined(cls, records: Sequence[Buffer]) -> Block:
@@ -45,6 +48,9 @@ class Store(Protocol):
 
     def read_block(self, keys: NDArray[np.int64]) -> Block | None:
         """The records of these dense keys, without an object for each. None if one is missing."""
+
+    def will_need(self, keys: Sequence[Key]) -> None:
+        """Ask the disk for these records, and for nothing else, without waiting for them."""
 
     def write(self, key: Key, record: Buffer) -> None:
         """Store `record` in place of any earlier one. An empty record removes the key."""

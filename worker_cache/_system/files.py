@@ -55,6 +55,11 @@ class File:
         """Back the first `size` bytes now. Touching a hole through a mapping on a full disk is SIGBUS."""
         os.posix_fallocate(self.fd, 0, size)
 
+    def extend(self, size: int) -> None:
+        """Make the file at least `size` bytes long, with a hole. The caller keeps others from growing it meanwhile."""
+        if self.size() < size:
+            os.ftruncate(self.fd, size)
+
     def will_need(self, offset: int, size: int) -> None:
         """Start reading a range into the page cache without waiting for it."""
         # One request is cut to the device's read-ahead window, which is 128 kB by default.
@@ -69,9 +74,6 @@ class File:
         # Otherwise each fault on a cold file also reads its neighbours, which a shuffled epoch does not want.
         mapping.madvise(mmap.MADV_RANDOM)
         return mapping
-
-    def map_for_writing(self, size: int) -> mmap.mmap:
-        return mmap.mmap(self.fd, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
 
 def _require_whole(written: int, data: Buffer) -> None:

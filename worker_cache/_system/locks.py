@@ -7,10 +7,12 @@ import errno
 import os
 import struct
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from worker_cache._system import processes
 from worker_cache._system.files import File
@@ -28,16 +30,39 @@ _IN_USE = 0
 _open: weakref.WeakValueDictionary[tuple[int, int], Locks] = weakref.WeakValueDictionary()
 
 
+class Hold:
+    """The outcome of asking for a lock. Entering it gives whether the lock was had, and leaving releases it."""
+
+    def __init__(self, locks: Locks, number: int) -> None:
+        self._locks, self._number = locks, number
+        self.held = False
+
+    def __enter__(self) -> bool:
+        return self.held
+
+    def __exit__(self, *_: object) -> None:
+        self._locks.release(self._number, self)
+
+
+class _Holder(NamedTuple):
+    hold: weakref.ref[Hold]
+    #: None if the lock is meant to be kept while its thread does other work.
+    thread: int | None
+
+
 class Locks(ForkAware):
     """Numbered locks on the bytes of one file. They exclude threads too, and a forked child holds none of them.
 
     Number 0 is kept for marking the file as in use.
+
+    Ctrl-C can strike between taking a lock and entering the `with` block, or just before leaving it. Such a lock is
+    released when its `Hold` is dropped, and until then the same thread can take it again.
     """
 
     def __init__(self, file: File) -> None:
         super().__init__()
         self.file = file
-        self._held: set[int] = set()
+        self._held: dict[int, _Holder] = {}
         self._users = 0
 
     @classmethod
@@ -63,33 +88,39 @@ class Locks(ForkAware):
             return error.errno not in _BUSY
         return True
 
-    def try_acquire(self, number: int) -> bool:
+    def holding(self, number: int, patience: float = BRIEFLY) -> Hold:
+        """Wait up to `patience` seconds for a lock, and not at all for a holder that is stopped."""
+        hold, thread = Hold(self, number), threading.get_ident()
+        _poll(lambda: self._take(number, hold, thread), patience, lambda: self._holder_stopped(number))
+        return hold
+
+    def keeping(self, number: int) -> Hold:
+        """Try once for a lock that is kept for long, and that excludes this thread's other work too."""
+        hold = Hold(self, number)
+        self._take(number, hold, None)
+        return hold
+
+    def _take(self, number: int, hold: Hold, thread: int | None) -> bool:
         with self.mutex:
-            if number in self._held or not self._try(fcntl.LOCK_EX, number):
+            holder = self._held.get(number)
+            if holder is not None and (thread is None or holder.thread != thread):
                 return False
-            self._held.add(number)
-            return True
+            # Noted before it is taken, so that it is released wherever an interrupt falls.
+            self._held[number] = _Holder(weakref.ref(hold, lambda _: self.release(number, None)), thread)
+            hold.held = self._try(fcntl.LOCK_EX, number)
+            if not hold.held:
+                del self._held[number]
+            return hold.held
 
-    def acquire(self, number: int, patience: float) -> bool:
-        """Wait up to `patience` seconds, and not at all for a holder that is stopped."""
-        return _poll(lambda: self.try_acquire(number), patience, lambda: self._holder_stopped(number))
-
-    def release(self, number: int) -> None:
+    def release(self, number: int, hold: Hold | None) -> None:
+        """Release the lock if `hold` has it. None stands for a hold that has been dropped."""
         with self.mutex:
-            self._try(fcntl.LOCK_UN, number)
-            self._held.discard(number)
+            holder = self._held.get(number)
+            if holder is not None and holder.hold() is hold:
+                self._try(fcntl.LOCK_UN, number)
+                del self._held[number]
 
-    @contextlib.contextmanager
-    def holding(self, number: int, patience: float = BRIEFLY) -> Iterator[bool]:
-        """Yields whether the lock was had."""
-        held = self.acquire(number, patience)
-        try:
-            yield held
-        finally:
-            if held:
-                self.release(number)
-
-    def _holder(self, number: int) -> int | None:
+    def _holding_process(self, number: int) -> int | None:
         with contextlib.suppress(OSError):
             answer = fcntl.fcntl(self.file.fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, number, 1, 0))
             kind, *_, pid = _FLOCK.unpack(answer)
@@ -98,7 +129,7 @@ class Locks(ForkAware):
         return None
 
     def _holder_stopped(self, number: int) -> bool:
-        pid = self._holder(number)
+        pid = self._holding_process(number)
         return pid is not None and processes.is_stopped(pid)
 
     def enter(self) -> None:
@@ -114,7 +145,7 @@ class Locks(ForkAware):
                 self._try(fcntl.LOCK_UN, _IN_USE)
 
     def in_use(self) -> bool:
-        return self._users > 0 or self._holder(_IN_USE) is not None
+        return self._users > 0 or self._holding_process(_IN_USE) is not None
 
 
 def _poll(attempt: Callable[[], bool], patience: float, hopeless: Callable[[], bool] = bool) -> bool:

@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 from worker_cache._system import libc
 from worker_cache._system.files import File
 
-_WRITABLE = mmap.PROT_READ | mmap.PROT_WRITE if os.name == "posix" else 0
-
 
 class _Mapping:
     """Owns mapped memory, which NumPy keeps alive for as long as an array views it."""
@@ -30,7 +28,9 @@ def _unmap(address: int, size: int, only_in: int | None) -> None:
 
 def map_shared(file: File, size: int) -> NDArray[np.uint8]:
     """The file's bytes, until the last view is dropped. A forked child does not get them, and must not touch them."""
-    address = libc.call("mmap", None, size, _WRITABLE, mmap.MAP_SHARED | mmap.MAP_POPULATE, file.fd, 0)
+    address = libc.call(
+        "mmap", None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_POPULATE, file.fd, 0
+    )
     mapping = _Mapping(address, size, only_in=os.getpid())
     libc.call("madvise", address, size, mmap.MADV_DONTFORK)
     return np.asarray(mapping)
@@ -38,5 +38,5 @@ def map_shared(file: File, size: int) -> NDArray[np.uint8]:
 
 def map_inherited(file: File, offset: int, size: int) -> NDArray[np.uint8]:
     """A range of the file that forked children share too. A page takes memory only once it is touched."""
-    address = libc.call("mmap", None, size, _WRITABLE, mmap.MAP_SHARED, file.fd, offset)
+    address = libc.call("mmap", None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, file.fd, offset)
     return np.asarray(_Mapping(address, size, only_in=None))

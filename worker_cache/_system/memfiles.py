@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from worker_cache._system import libc, processes
@@ -33,8 +34,8 @@ def create(name: str) -> tuple[File, Address]:
     return file, Address(processes.own_pid(), file.fd, name)
 
 
-def find_in_ancestors(prefix: str) -> Address | None:
-    """The memory file whose name starts with `prefix` in the nearest process that forked or spawned this one."""
+def in_ancestors(prefix: str) -> Iterator[Address]:
+    """The memory files whose names start with `prefix` in the processes that started this one, nearest first."""
     marker = "/memfd:worker-cache-"
     for pid in list(processes.lineage())[1:]:
         with contextlib.suppress(OSError):
@@ -42,8 +43,7 @@ def find_in_ancestors(prefix: str) -> Address | None:
                 with contextlib.suppress(OSError):
                     target = os.readlink(f"/proc/{pid}/fd/{fd}")
                     if target.startswith(marker + prefix):
-                        return Address(pid, fd, target.removeprefix(marker).removesuffix(" (deleted)"))
-    return None
+                        yield Address(pid, fd, target.removeprefix(marker).removesuffix(" (deleted)"))
 
 
 def reachable_from_parent() -> bool:

@@ -42,6 +42,12 @@ def is_helper() -> bool:
     return process.daemon or getattr(process, "_inheriting", False)
 
 
+def was_started_with(value: object) -> bool:
+    """Whether multiprocessing started this process with `value` itself as an argument of its main function."""
+    details = vars(multiprocessing.current_process())
+    return any(each is value for each in (*details.get("_args", ()), *details.get("_kwargs", {}).values()))
+
+
 def _is_offspring(pid: int, stat: list[bytes]) -> bool:
     return bool(int(stat[6]) & _FORKED_WITHOUT_EXEC) or b"\0from multiprocessing." in _read(pid, "cmdline")
 

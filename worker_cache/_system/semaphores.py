@@ -1,15 +1,17 @@
 """Takes the names of multiprocessing's semaphores out of /dev/shm once nobody needs them."""
 
 import multiprocessing.util
-from collections.abc import Iterable
-from multiprocessing.synchronize import SemLock
+from multiprocessing.queues import Queue
+from multiprocessing.synchronize import Event, SemLock
 
 
-def unlink_semaphores(holders: Iterable[object]) -> None:
-    """Unlink the semaphores inside queues and events that every child has already opened.
+def unlink_semaphores(owner: object) -> None:
+    """Unlink the semaphores in the queues and events that `owner` holds. Every child must have opened them already.
 
     Under spawn and forkserver they keep a name until exit, and `kill -9` of a whole job would leave those behind.
     """
+    groups = (member if type(member) is list else [member] for member in vars(owner).values())
+    holders = [each for group in groups if group and isinstance(group[0], (Queue, Event)) for each in group]
     names = {name for holder in holders for name in _names(holder, depth=2)}
     for finalizer in list(getattr(multiprocessing.util, "_finalizer_registry", {}).values()):
         if finalizer._callback is getattr(SemLock, "_cleanup", None) and finalizer._args[0] in names:

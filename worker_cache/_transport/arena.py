@@ -90,32 +90,42 @@ class Arena:
         return slot
 
 
-def receive_by_value(stream: bytes, buffers: list[bytearray]) -> Any:
-    return pickle.loads(stream, buffers=buffers)
-
-
 class Inbox:
-    """Keeps the slots of some workers mapped, which halves the cost of the copy, until it is dropped."""
+    """What the parent keeps for the workers of one loader, by their process ids, until it is dropped."""
 
     def __init__(self, workers: Iterable[int]) -> None:
+        #: Slots stay mapped, which halves the cost of the copy.
         self.slots: dict[memfiles.Address, Bytes] = {}
-        _inboxes.update(dict.fromkeys(workers, self))
+        #: The workers from which no batch has come yet.
+        self.awaited = set(workers)
+        _inboxes.update(dict.fromkeys(self.awaited, self))
 
 
 _inboxes: weakref.WeakValueDictionary[int, Inbox] = weakref.WeakValueDictionary()
 
 
-def receive(address: memfiles.Address, extents: list[Extent]) -> Any:
+def _note_arrival(worker: int) -> Inbox:
+    """A worker of another framework's loader has no inbox, and gets one that lasts for this batch."""
+    inbox = _inboxes.get(worker) or Inbox([worker])
+    inbox.awaited.discard(worker)
+    return inbox
+
+
+def receive_by_value(worker: int, stream: bytes, buffers: list[bytearray]) -> Any:
+    _note_arrival(worker)
+    return pickle.loads(stream, buffers=buffers)
+
+
+def receive(worker: int, address: memfiles.Address, extents: list[Extent]) -> Any:
     """Copy a batch out of a worker's slot, and free the slot. The first extent is the pickle."""
-    inbox = _inboxes.get(address.pid)
-    slots = {} if inbox is None else inbox.slots
+    slots = _note_arrival(worker).slots
     memory = slots.get(address)
     if memory is None or len(memory) < max(map(sum, extents)):
         try:
             file = address.open()
             memory = slots[address] = map_shared(file, file.size())
         except OSError as error:
-            raise LoaderError(f"cannot open a batch of DataLoader worker {address.pid}: {error}") from error
+            raise LoaderError(f"cannot open a batch of DataLoader worker {worker}: {error}") from error
     parts = [memory[start : start + size].copy() for start, size in extents]
     memory[0] = 0
     return pickle.loads(parts[0].data, buffers=parts[1:])

@@ -1,43 +1,67 @@
-"""The collate function that our loader gives torch. In a worker it returns a parcel that unpickles as the batch."""
+"""The collate functions that put a worker's batches into its arena."""
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import copyreg
 import functools
 import gc
-import inspect
 import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch.utils.data import default_collate, get_worker_info
-from torch.utils.data._utils import collate as torch_collate
 
 from worker_cache._codec import arrays, pickling
 from worker_cache._errors import LoaderError
+from worker_cache._system import processes
 from worker_cache._system.allocator import keep_freed_memory
+from worker_cache._torch import loaders
 from worker_cache._transport import arena, sharing
-from worker_cache._transport.landing import Landing
 
 #: Below this many bytes, the queue's pipe is the faster way.
 _SMALL = 16 << 10
-_CALLERS = ("fetch", "_worker_loop")
+
+#: The slot that `default_collate` is stacking a batch into.
+_open_slot: contextvars.ContextVar[arena.Slot | None] = contextvars.ContextVar("open_slot", default=None)
 
 
 class Parcel:
-    def __init__(self, *recipe: Any) -> None:
-        self._recipe = recipe
+    """What a worker puts on its queue. Unpickling it in the parent gives the batch."""
+
+    def __init__(self, receive: Callable[..., Any], *arguments: Any) -> None:
+        self._recipe = (receive, arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._recipe[0], self._recipe[1:]
+        return self._recipe
+
+
+class Sender:
+    """A worker's collate function. It runs the user's, and returns the batch as a parcel."""
+
+    def __init__(self, collate_fn: Callable[[Any], Any]) -> None:
+        self._collate_fn = collate_fn.__wrapped__ if isinstance(collate_fn, ArenaCollate) else collate_fn
+
+    def __call__(self, samples: Any) -> Parcel:
+        slot = prepare_worker(os.getpid()).free_slot()
+        # Other collate functions may keep what they stack, so their batches are copied into the slot afterwards.
+        token = _open_slot.set(slot if self._collate_fn is default_collate else None)
+        try:
+            batch = self._collate_fn(samples)
+        finally:
+            _open_slot.reset(token)
+        return _pack(batch, slot)
 
 
 class ArenaCollate:
-    """Wraps a `collate_fn`. Frameworks that rebuild a loader keep its `collate_fn`, and so keep the arena."""
+    """What our loader shows as its `collate_fn`. It equals the user's function, and does what that does.
+
+    Frameworks that replace our loader with one of their own keep its `collate_fn`. In the workers of such a loader
+    this acts as a `Sender`, so they keep the arena too.
+    """
 
     def __init__(self, collate_fn: Callable[[Any], Any]) -> None:
         self.__wrapped__ = collate_fn
@@ -67,54 +91,30 @@ class ArenaCollate:
         return repr(self.__wrapped__)
 
     def __call__(self, samples: Any) -> Any:
-        # Only the fetcher of torch's worker loop hands the result straight to the queue. Others want the batch itself.
-        if get_worker_info() is None or (sys._getframe(1).f_code.co_name, sys._getframe(2).f_code.co_name) != _CALLERS:
-            return self.__wrapped__(samples)
-        landing = samples if isinstance(samples, Landing) else None
-        slot = prepare_worker(os.getpid()).free_slot() if landing is None else landing.slot
-        if self.__wrapped__ is default_collate and _stacks_as_usual():
-            # Straight into the slot. Other collate functions may keep what they stack, so theirs is copied.
-            stack = functools.partial(_stack, slot=slot, landing=landing)
-            rules: Any = {**torch_collate.default_collate_fn_map, torch.Tensor: stack}
-            return _pack(
-                torch_collate.collate(samples if landing is None else list(samples), collate_fn_map=rules), slot
-            )
-        return _pack(self.__wrapped__(samples), slot)
+        # Only the function that a worker was started with has its result sent. Other callers want the batch itself.
+        if get_worker_info() is not None and processes.was_started_with(self):
+            return Sender(self)(samples)
+        return self.__wrapped__(samples)
 
 
 @functools.cache
 def prepare_worker(pid: int) -> arena.Arena:
     """Set up the worker with this process id, once."""
-    sharing.stand_down()
+    sharing.disable_guard()
     keep_freed_memory()
     gc.freeze()  # a collection would visit, and so copy, every object inherited from the parent
     # In a worker, torch's own rule stacks into a new segment of /dev/shm.
-    if inspect.unwrap(torch_collate.default_collate_fn_map[torch.Tensor]) is torch_collate.collate_tensor_fn:
-        torch_collate.default_collate_fn_map[torch.Tensor] = _stack
+    loaders.replace_stacking(lambda original: functools.partial(_stack, original))
     return arena.Arena()
 
 
-def _stacks_as_usual() -> bool:
-    return torch_collate.default_collate_fn_map[torch.Tensor] is _stack
-
-
-def land(samples: Iterator[Any], length: int) -> list[Any]:
-    """A worker's samples as a list, for the default collation and nothing else."""
-    slot = prepare_worker(os.getpid()).free_slot() if length and _stacks_as_usual() else None
-    return list(samples) if slot is None else Landing(slot, length).collect(samples)
-
-
-def _stack(
-    batch: Any, *, collate_fn_map: Any = None, slot: arena.Slot | None = None, landing: Landing | None = None
-) -> Any:
-    if landing is not None and (stacked := landing.stacked(batch)) is not None:
-        return stacked
+def _stack(torchs_rule: loaders.Rule, batch: Any, **options: Any) -> Any:
     first = batch[0]
     if first.is_nested or first.layout is not torch.strided or first.is_quantized:
-        return torch_collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
+        return torchs_rule(batch, **options)
     shape = (len(batch), *first.shape)
     size = len(batch) * first.numel() * first.element_size()
-    out = None
+    slot, out = _open_slot.get(), None
     if slot is not None and size >= _SMALL and arrays.is_plain(first):
         with contextlib.suppress(OSError):
             out = arrays.tensor_maker(first.dtype, shape, None)(slot.take(size))
@@ -136,5 +136,5 @@ def _pack(batch: Any, slot: arena.Slot | None) -> Parcel:
         with contextlib.suppress(OSError):
             extents = [slot.place(part) for part in parts]
             slot.seal()
-            return Parcel(arena.receive, slot.address, extents)
-    return Parcel(arena.receive_by_value, bytes(stream), list(map(bytearray, buffers)))
+            return Parcel(arena.receive, os.getpid(), slot.address, extents)
+    return Parcel(arena.receive_by_value, os.getpid(), bytes(stream), list(map(bytearray, buffers)))

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils import collate as torch_collate
 
 from worker_cache._system import files, limits
+from worker_cache._torch import loaders
 
 STRATEGIES = ("auto", "file_system", None)
 
@@ -32,8 +32,8 @@ def headroom(limit: int) -> int:
     return max(limit // 4, 32)
 
 
-def stand_down() -> None:
-    """Batches from this worker cost no descriptors."""
+def disable_guard() -> None:
+    """Keep `guard_worker` from acting in this worker, as when its batches travel through the arena."""
     global _settled_pid
     _settled_pid = os.getpid()
 
@@ -42,7 +42,7 @@ def guard_worker(strategy: str | None) -> None:
     """Call this on every read. It acts once, in a worker."""
     if strategy is None or _settled_pid == os.getpid() or (info := get_worker_info()) is None:
         return
-    stand_down()
+    disable_guard()
     if strategy == "file_system":
         _use_file_system()
         return
@@ -52,10 +52,7 @@ def guard_worker(strategy: str | None) -> None:
     for cls in (torch.UntypedStorage, torch.TypedStorage):
         if cls in reducers:
             reducers[cls] = accountant.before(reducers[cls])
-    rules = torch_collate.default_collate_fn_map
-    if rules.get(torch.Tensor) is torch_collate.collate_tensor_fn:
-        rules[torch.Tensor] = accountant.before(torch_collate.collate_tensor_fn)
-        rules[torch.Tensor].__wrapped__ = torch_collate.collate_tensor_fn  # type: ignore[attr-defined]
+    loaders.replace_stacking(accountant.before)
 
 
 def _use_file_system() -> None:

@@ -1,0 +1,54 @@
+"""The Python in the README and the docs runs, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support import python
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+#: What the snippets leave to the reader.
+PRELUDE = """
+import warnings, torch, worker_cache
+from pathlib import Path
+warnings.simplefilter("error", worker_cache.CacheWarning)
+
+def decode(path):
+    return torch.frombuffer(bytearray(Path(path).read_bytes()), dtype=torch.uint8).view(3, 4, 4)
+
+def augment(sample):
+    return sample[0].flip(2), sample[1]
+
+paths = [f"{number}.raw" for number in range(8)]
+for number, path in enumerate(paths):
+    Path(path).write_bytes(bytes([number]) * 48)
+
+class MySlowDataset(torch.utils.data.Dataset):
+    def __init__(self):
+        self.paths = paths
+    def __len__(self):
+        return len(self.paths)
+    def __getitem__(self, index):
+        return decode(self.paths[index]), index
+
+class MyStream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ((decode(path), 0) for path in paths)
+"""
+
+
+def snippets(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path):
+    source = "\n".join(snippets(page)).replace("/scratch/", f"{tmp_path}/")
+    assert python(tmp_path, PRELUDE + source + "\nprint('finished')").stdout.endswith("finished\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,0 +1,152 @@
+"""Runs each example as a user would, and reads what it prints."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PHOTOS = (sys.executable, "-m", "examples.photos")
+SMALL_SHM = ("unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh")
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*command, status=0):
+        cache_dir = tmp_path / "temporary caches"
+        cache_dir.mkdir(exist_ok=True)
+        env = {**os.environ, "WORKER_CACHE_DIR": str(cache_dir), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, cwd=ROOT, env=env, start_new_session=True, **pipes) as process:
+            try:
+                out, err = process.communicate(timeout=150)
+            finally:
+                if process.poll() is None:
+                    process.terminate()  # torchrun's ranks are in sessions of their own, and it must end them
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        process.wait(10)
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+        assert process.returncode == status, out + err
+        assert not re.search(r"(Cache|CacheFull|FrozenRandomness)Warning|Traceback", err), err
+        assert not [path for path in cache_dir.rglob("*") if path.is_file()], "a temporary cache was left behind"
+        return out, err
+
+    return run
+
+
+def claims(out):
+    return re.findall(r"^ok: (.*)$", out, re.MULTILINE)
+
+
+def epochs(out):
+    return re.findall(r"^(uncached|filling|cached|warm)\b.* \d+\.\d+", out, re.MULTILINE)
+
+
+def test_video_tracking(run):
+    pytest.importorskip("attrs")
+    pytest.importorskip("av")
+    out, _ = run(sys.executable, "examples/video_tracking.py")
+    assert epochs(out) == ["uncached", "filling", "cached"]
+    assert claims(out) == [
+        "cached clips equal uncached ones",
+        "the second epoch came from the cache",
+        "back-references are intact",
+        "kept 24 clips of 528 tensors under spawn, at a limit of 256 files",
+        "seeds and jitter differ by worker and epoch",
+    ]
+
+
+def test_formula_ocr(run):
+    pytest.importorskip("PIL")
+    out, _ = run(sys.executable, "examples/formula_ocr.py")
+    assert epochs(out) == ["uncached", "uncached", "filling", "cached"]
+    assert [re.sub(r"\d+", "N", claim) for claim in claims(out)] == [
+        "cached batches equal uncached ones",
+        "the second epoch came from the cache",
+        "the workers split the formulas, N + N, with none repeated",
+        "augmentation varies between epochs",
+    ]
+
+
+def test_speech(run):
+    pytest.importorskip("soundfile")
+    if importlib.util.find_spec("lhotse") is None:  # installed but broken should fail, not skip
+        pytest.skip("lhotse is not installed")
+    out, _ = run(sys.executable, "examples/speech.py")
+    assert epochs(out) == ["uncached", "uncached", "filling", "cached"]
+    assert claims(out) == [
+        "the sampler gives the same batches under prefetch()",
+        "cached features equal uncached ones",
+        "features are cached per cut, though the batches change",
+        "no batch is empty, and each epoch has every cut once",
+    ]
+
+
+def test_satellite_chips_in_a_small_dev_shm(run):
+    pytest.importorskip("rasterio")
+    if not shutil.which("unshare") or subprocess.run([*SMALL_SHM, "true"], capture_output=True, timeout=30).returncode:
+        pytest.skip("a private mount namespace is not permitted")
+    out, _ = run(*SMALL_SHM, sys.executable, "examples/satellite_chips.py")
+    assert epochs(out) == ["uncached", "cached", "cached"]
+    assert claims(out) == [
+        "cached chips equal uncached ones",
+        "after warm(), epoch 1 had no miss",
+        "only workers opened the GeoTIFF",
+        "transformed chips equal uncached ones",
+        "the reopened cache started warm",
+    ]
+    assert "batches of 72 MiB with a /dev/shm of 64 MiB" in out
+
+
+def test_photos(run):
+    pytest.importorskip("skimage")
+    out, _ = run(*PHOTOS)
+    assert epochs(out) == ["uncached", "filling", "warm", "warm"]
+    assert "2,048 hits, 1,024 misses" in out
+    assert claims(out) == ["cached batches equal uncached ones"]
+
+
+def test_photos_from_a_folder_of_mixed_images(run, tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    folder = tmp_path / "my photos"
+    (folder / "cats").mkdir(parents=True)
+    (folder / "notes.txt").write_text("not an image")
+    for name, shape in (("wide.JPG", (30, 90, 3)), ("cats/grey.png", (50, 20)), ("cats/clear.png", (40, 40, 4))):
+        image.fromarray(np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)).save(folder / name)
+    out, _ = run(*PHOTOS, folder)
+    assert out.startswith("3 images")
+    assert claims(out) == ["cached batches equal uncached ones"]
+
+
+@pytest.mark.parametrize(("name", "message"), [("missing", "{} does not exist"), ("empty", "no images under {}")])
+def test_photos_refuses_a_bad_folder_in_one_line(run, tmp_path, name, message):
+    pytest.importorskip("PIL")
+    (tmp_path / "empty").mkdir()
+    assert run(*PHOTOS, tmp_path / name, status=1) == ("", f"error: {message.format(tmp_path / name)}\n")
+
+
+def test_ddp_training(run):
+    pytest.importorskip("PIL")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}")
+    out, _ = run(*torchrun, "--nproc-per-node=2", "examples/ddp_training.py")
+    for rank in range(2):
+        assert f"rank {rank}: its node has cached 512 samples, for a share of 512" in out
+        assert re.search(rf"rank {rank}: 512 entries.* 768 hits, 0 misses", out), out
+    first, _, last = map(float, re.findall(r"loss (\S+)", out))
+    assert last < first / 2
+
+
+def test_slurm_recipe_is_valid_shell(run):
+    assert run("bash", "-n", "examples/train.slurm") == ("", "")

@@ -1,0 +1,248 @@
+"""Where one identity's cache lives, and how this process reaches it."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import os
+import time
+from pathlib import Path
+
+from worker_cache._cache.options import Options
+from worker_cache._cache.shared_state import SharedState
+from worker_cache._disk import folder as folders
+from worker_cache._disk import temporary
+from worker_cache._disk.folder import Folder
+from worker_cache._disk.manifest import Manifest
+from worker_cache._errors import CacheError, CacheFullWarning, CacheWarning, StaleCacheWarning
+from worker_cache._system import processes, space
+from worker_cache._system.shared_blocks import BlockAddress
+
+#: Variants from this number up belong to datasets that were changed between their wrapping and their first read.
+_APART = 10**12
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
+_NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ELOOP)
+
+
+class Location:
+    """Datasets that have one identity but other samples each get a *variant*: a folder with a number at its end."""
+
+    def __init__(self, options: Options, manifest: Manifest, shared: SharedState, root: Path | None = None) -> None:
+        self.options, self.manifest, self.shared = options, manifest, shared
+        self.root = root or options.cache_dir or temporary.directory(manifest.identity)
+        self._lease: temporary.Lease | None = None
+        #: The folder as it was last opened. `folder()` also checks that it is still the right one.
+        self.opened: Folder | None = None
+        self._opened_variant = 0
+        self._retry_at = 0.0
+        self.closed = False
+
+    def hold(self) -> None:
+        """Keep a temporary cache in being for as long as this object lives."""
+        if self.options.cache_dir is None and not processes.is_helper():
+            self._lease = temporary.Lease(self.root)
+
+    def establish(self) -> None:
+        """Open the cache for the first time, and tell the user what they should know about it."""
+        options = self.options
+        if options.read_only:
+            self._require_match()
+        variants = self.variants()
+        with self.shared.editing() as facts:
+            facts.variants.setdefault(self.manifest.identity, variants[0] if variants else 0)
+        try:
+            self.hold()
+            folder = self._open_current()
+        except OSError as error:
+            if error.errno in _NOT_ALLOWED:
+                raise CacheError(self._why_unusable(error)) from error
+            return self.report(error)
+        if folder.is_new and not variants and not options.read_only:
+            self._explain_new_cache()
+        if not options.read_only and space.is_network(kind := space.filesystem_type(self.root)):
+            message = (
+                f"{self.root} is on a network file system ({kind}), where locks and appends are slow and unreliable. "
+                "Put cache_dir on a local disk, or open a finished cache there with read_only=True."
+            )
+            self.shared.warn("network", CacheWarning, message)
+        if options.cache_dir is None and processes.is_rank_without_launcher():
+            message = (
+                "This process is one of several ranks, but their launcher cannot be found, so each will decode into "
+                "a temporary cache of its own. Give them all the same cache_dir."
+            )
+            self.shared.warn("ranks", CacheWarning, message)
+
+    def _why_unusable(self, error: OSError) -> str:
+        if self.options.read_only:
+            return f"cannot read the cache in {self.root}: {error}. Copy the whole folder, and check its permissions."
+        setting = "WORKER_CACHE_DIR" if self.options.cache_dir is None else "cache_dir"
+        if self.root.exists() and not self.root.is_dir():
+            return f"{setting} {self.root} is a file. Give a folder."
+        return (
+            f"cannot write to {setting} {self.root}: {error.strerror}. "
+            "Give a folder that you can write to, or open a finished cache with read_only=True."
+        )
+
+    def _nearest(self, *, same_name: bool) -> tuple[Path, Manifest] | None:
+        others = [
+            (path, found)
+            for path, found in folders.readable_manifests(self.root).items()
+            if found.identity != self.manifest.identity and (found.name == self.manifest.name or not same_name)
+        ]
+        return min(others, key=lambda pair: (len(self.manifest.differences(pair[1])), -pair[1].created), default=None)
+
+    def _explain_new_cache(self) -> None:
+        nearest = self._nearest(same_name=True)
+        if nearest is None:
+            return
+        message = (
+            f"Starting a new cache for {self.manifest.name}, because it differs from {nearest[0]}: "
+            f"{self.manifest.explain(nearest[1])}. That is as it should be for another split or version."
+        )
+        if self.options.fingerprint is None:
+            message += (
+                " If the difference cannot affect the samples, or is new in every run (a UUID, a time), "
+                'pass fingerprint="a-name-and-version" so that copies do not pile up.'
+            )
+        self.shared.warn("new", StaleCacheWarning, f"{message} `worker-cache prune` removes old caches.")
+
+    def _require_match(self) -> None:
+        if self.variants():
+            return
+        nearest = self._nearest(same_name=True) or self._nearest(same_name=False)
+        found = f"The nearest is {nearest[0].name}: {self.manifest.explain(nearest[1])}." if nearest else "It has none."
+        raise CacheError(
+            f"read_only=True, but no cache in {self.root} matches this {self.manifest.name}. {found} "
+            "Paths and package versions are part of the identity, so build and open a cache that is to be moved "
+            "with the same fingerprint=."
+        )
+
+    def path_of(self, variant: int) -> Path:
+        return self.root / (self.manifest.folder_name + (f".{variant + 1}" if variant else ""))
+
+    @property
+    def path(self) -> Path:
+        return self.path_of(self.variant)
+
+    @property
+    def variant(self) -> int:
+        return self.shared.facts.variants.get(self.manifest.identity, 0)
+
+    def variants(self) -> list[int]:
+        """Those that exist, the last used first."""
+        try:
+            names = [name.partition(".") for name in os.listdir(self.root)]
+        except OSError:
+            return []
+        ours = (number or "1" for stem, _, number in names if stem == self.manifest.folder_name)
+        found = [int(number) - 1 for number in ours if number.isdigit()]
+        usual = [variant for variant in found if variant < _APART]
+        return sorted(
+            usual or (found if self.options.read_only else ()),
+            key=lambda variant: -folders.last_used(self.path_of(variant)),
+        )
+
+    @staticmethod
+    def apart(state: int) -> int:
+        """The variant of a dataset that was changed between its wrapping and its first read."""
+        return _APART + state % 10**12
+
+    @staticmethod
+    def is_apart(path: Path) -> bool:
+        return int(path.name.partition(".")[2] or 0) > _APART
+
+    def switch(self, variant: int) -> None:
+        """Move the whole run to another variant."""
+        if variant != self.variant:
+            with self.shared.editing() as facts:
+                facts.variants[self.manifest.identity] = variant
+
+    def open(self, path: Path, manifest: Manifest | None = None) -> Folder:
+        if self.options.cache_dir is None:
+            temporary.make_private(self.root)
+        checked = self.shared.facts.checked_stores.get(path.name, 0)
+        folder = Folder.open(path, manifest or self.manifest, read_only=self.options.read_only, checked_inode=checked)
+        if folder.damage is not None:
+            damage, folder.damage = folder.damage, None
+            self.report_damage(damage)
+        if not self.manifest.parts and manifest is None:
+            self.manifest = dataclasses.replace(self.manifest, parts=folder.manifest.parts)
+        return folder
+
+    def _open_current(self) -> Folder:
+        variant = self.variant
+        folder = self.open(self.path_of(variant))
+        folder.touch()
+        self.opened, self._opened_variant = folder, variant
+        return folder
+
+    def folder(self) -> Folder | None:
+        """The open cache, or None while it cannot be opened."""
+        folder = self.opened
+        if folder is not None and self._opened_variant == self.variant and folder.store.alive():
+            return folder
+        if self.closed:
+            raise CacheError(f"This cache of {self.manifest.name} was closed. Wrap it again to go on reading.")
+        self.opened = None
+        if time.monotonic() >= self._retry_at:
+            try:
+                return self._open_current()
+            except OSError as error:
+                self._retry_at = time.monotonic() + 1
+                self.report(error)
+        return None
+
+    def note_structure_checked(self, folder: Folder) -> None:
+        """The store has been read, so the other processes of the run need not check its structure again."""
+        with self.shared.editing() as facts:
+            facts.checked_stores[folder.path.name] = folder.store.inode()
+
+    def report(self, error: Exception) -> None:
+        """Warn of a failure that costs speed and nothing else."""
+        if isinstance(error, CacheError):
+            self.report_damage(str(error))
+        elif isinstance(error, MemoryError) or getattr(error, "errno", None) in _NO_SPACE:
+            self.report_full(f"a write failed ({error}). Free some space, or move the cache")
+        elif not isinstance(error, FileNotFoundError) or self.options.read_only:  # otherwise it was just cleared
+            message = f"The cache at {self.path} could not be used ({error}). Samples are decoded until it can."
+            self.shared.warn("failed", CacheWarning, message)
+
+    def report_full(self, reason: str) -> None:
+        message = f"The cache at {self.path} is full: {reason}. Samples that are not stored are decoded on every read."
+        self.shared.warn("full", CacheFullWarning, message)
+
+    def report_damage(self, what: str) -> None:
+        cure = "Copy it again to repair it." if self.options.read_only else "That repairs it."
+        message = f"The cache at {self.path} is damaged: {what}. Damaged entries are decoded again. {cure}"
+        self.shared.warn("damage", StaleCacheWarning, message)
+
+    def clear(self) -> None:
+        self.folder()
+        if self.options.read_only:
+            raise CacheError(f"cannot clear {self.path}: it was opened with read_only=True.")
+        folders.remove(self.path)
+        self._retry_at = 0.0
+        self.folder()
+
+    def close(self) -> None:
+        if self.opened is not None:
+            self.opened.touch()
+        self.closed, self.opened = True, None
+        if self._lease is not None:
+            self._lease.release()
+
+    def copy(self) -> Location:
+        """The same cache and run, to be closed separately."""
+        copy = Location(self.options, self.manifest, self.shared, self.root)
+        copy.hold()
+        return copy
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # The parts stay behind, to keep a worker's pickle small. It reads them from the folder if it needs them.
+        return _rejoin, (self.options, dataclasses.replace(self.manifest, parts={}), self.shared.address, self.root)
+
+
+def _rejoin(options: Options, manifest: Manifest, address: BlockAddress, root: Path) -> Location | None:
+    """The same location in another process, or None if its run is over."""
+    shared = SharedState.join(address)
+    return None if shared is None else Location(options, manifest, shared, root)

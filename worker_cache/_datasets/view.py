@@ -1,0 +1,86 @@
+"""How the loader and `warm()` see a cached dataset."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset
+
+from worker_cache._cache.cache import Cache, Contents
+from worker_cache._cache.fetch import Keys, Positions
+from worker_cache._cache.source import Source
+from worker_cache._datasets import indexing
+from worker_cache._store.protocol import Key
+
+
+@dataclasses.dataclass(slots=True)
+class CacheView:
+    """A cached dataset, with any subsets around it and inside it, as it is now. Ask for a new view for each epoch."""
+
+    #: What the user indexes, and what a worker is given: the cached dataset, or the outermost subset around it.
+    dataset: Any
+    cache: Cache
+    source: Source
+    #: Outermost first. They lead from an index of `dataset` to one of the dataset that decodes.
+    subsets: Sequence[Subset[Any]]
+    transform: Callable[[Any], Any] | None
+    #: Whether a subclass has its own `__getitem__`, so that what the cache holds is not what the user gets.
+    is_overridden: bool
+
+    @property
+    def _length(self) -> int | None:
+        return self.cache.location.manifest.length
+
+    def keyed(self, indices: Iterable[Any]) -> tuple[Sequence[Key], list[Any]]:
+        """For each index, its key in the cache and the argument that decodes it."""
+        return indexing.keyed(indexing.through(self.subsets, indices), self._length)
+
+    def keyed_for_gathering(self, indices: list[Any] | Positions) -> tuple[Keys, Any]:
+        """The same, but as one array if all the keys are dense."""
+        with contextlib.suppress(TypeError, OverflowError):
+            positions = indices
+            if isinstance(positions, list) or self.subsets:
+                positions = np.frombuffer(array.array("q", indexing.through(self.subsets, indices)), np.int64)
+            # As an unsigned number, a negative index is too large as well.
+            if positions.view(np.uint64).max() < indexing.dense_limit(self._length):
+                return positions, positions
+        return self.keyed(indices)
+
+    def read(self, indices: Iterable[Any], *, together: bool = False) -> list[Any]:
+        """The transformed samples. With `together`, they may share one allocation."""
+        samples = self.cache.read(self.source, *self.keyed(indices), together=together)
+        transform = self.transform
+        return samples if transform is None else [transform(sample) for sample in samples]
+
+    def missing(self, indices: Sequence[Any], contents: Contents) -> Sequence[Any]:
+        """Those of the indices that have no entry."""
+        dense, length = contents.dense, self._length
+        if not self.subsets and length is not None and isinstance(indices, range) and indices == range(length):
+            absent = np.ones(length, bool)
+            absent[dense[dense < length]] = False
+            return indices if absent.all() else np.flatnonzero(absent).tolist()
+        stored = {*dense.tolist(), *contents.named}
+        return [index for index, key in zip(indices, self.keyed(indices)[0], strict=True) if key not in stored]
+
+    def all_indices(self) -> range:
+        try:
+            return range(len(self.dataset))
+        except TypeError:
+            name = self.cache.location.manifest.name
+            raise TypeError(f"{name} has no length. Say which samples to cache: warm(indices=...).") from None
+
+
+def view_of(dataset: Any) -> CacheView | None:
+    """None unless this is a `CachedDataset`, or plain subsets around one."""
+    subsets, inner = indexing.unwrap_subsets(dataset)
+    make_view = getattr(type(inner), "__cache_view__", None)
+    if make_view is None:
+        return None
+    view: CacheView = make_view(inner)
+    view.dataset, view.subsets = dataset, [*subsets, *view.subsets]
+    return view

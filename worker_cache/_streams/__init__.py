@@ -1,0 +1,1 @@
+"""Records a stream on one pass and replays it on the next."""

@@ -1,0 +1,178 @@
+"""One pass over a stream: it replays a recording, or reads the stream and records it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from worker_cache._cache.cache import FAULTS, Cache, pack_sample
+from worker_cache._cache.shared_state import PassPlan
+from worker_cache._cache.source import Source
+from worker_cache._cache.trust import state_of
+from worker_cache._disk import folder as folders
+from worker_cache._disk import recordings
+from worker_cache._disk.folder import Folder
+from worker_cache._disk.recordings import Ending, Shard
+from worker_cache._errors import CacheError, CacheWarning, UncacheableError
+from worker_cache._identity import generators
+from worker_cache._identity.keys import named_key
+from worker_cache._streams.planning import END, Planner, note_agreement, open_live
+from worker_cache._streams.reading import RecordingReader, content_of, open_recording
+
+_WATCHED_FOR_DRAWS = 16
+_READ_AHEAD = 16
+
+
+class Pass:
+    """One worker's part in one pass over a stream. The source's `decode` is `next`."""
+
+    def __init__(self, cache: Cache, source: Source, start: Callable[[], Iterator[Any]], shard: Shard, clue: object):
+        """`clue` is the same in all the workers of a pass, and usually differs between passes."""
+        self._cache, self._location, self._shared, self._reader = (
+            cache,
+            cache.location,
+            cache.shared,
+            RecordingReader(cache),
+        )
+        self._source, self._start, self._shard = source, start, shard
+        self._state = state_of(source, self._location)
+        self._files = source.stamp(None)
+        self._live: Iterator[Any] | None = None
+        self._location.folder()
+        self._plan = self._join(clue)
+        #: Counts this rank's passes in this run.
+        self.number = self._plan.number
+        unique = (self._shared.address, shard._replace(worker=0), self.number)
+        self._pass_id = xxh3_64_intdigest(ascii(unique).encode()) | 1
+
+    def _join(self, clue: object) -> PassPlan:
+        """The first worker to arrive decides for all. If only some replayed, samples could be repeated."""
+        group, worker = self._shard._replace(worker=0), self._shard.worker
+        with self._shared.checking(120 * self._cache.decoder.patience()):
+            plan = self._shared.facts.plans.get(group)
+            if plan is None or plan.clue != clue or worker in plan.joined:
+                planner = Planner(self._cache, self._source, self._start, self._shard, self._state, self._files)
+                plan = PassPlan(1 if plan is None else plan.number + 1, clue, *planner.plan(), joined=frozenset())
+                self._live = planner.live
+            with self._shared.editing() as facts:
+                facts.plans[group] = plan._replace(joined=plan.joined | {worker})
+        return plan
+
+    @property
+    def replays(self) -> bool:
+        return self._plan.replay != 0
+
+    def samples(self, order: np.random.Generator | None) -> Iterator[Any]:
+        return self._replay(order) if self.replays else self._record()
+
+    def _decoded(self, watch_draws: bool) -> Iterator[Any]:
+        live = self._live
+        for position in itertools.count():
+            watched = watch_draws and position < _WATCHED_FOR_DRAWS
+            before = generators.States(self._source.watch.generators) if watched else None
+            live = live or open_live(self._source, self._start)
+            sample = self._cache.decoder.call(self._source, live)
+            if before is not None and before.moved():
+                self._cache.decoder.warn_random(self._source)
+            if sample is END:
+                return
+            yield sample
+
+    @contextlib.contextmanager
+    def _new_recording(self) -> Iterator[Folder | None]:
+        """An empty recording that nobody else writes to, if one can be had."""
+        home = self._location.folder()
+        if home is None or home.locks is None or not self._plan.may_record:
+            yield None
+            return
+        with home.locks.keeping(folders.entry_lock(named_key(self._shard.name.encode()))) as held:
+            folder = None
+            try:
+                if held:
+                    folders.remove(home.path / self._shard.name)
+                    folder = open_recording(self._cache, self._shard)
+            except FAULTS as error:
+                self._location.report(error)
+            yield folder
+
+    def _record(self) -> Iterator[Any]:
+        with self._new_recording() as folder:
+            count = 0
+            for sample in self._decoded(watch_draws=folder is not None):
+                try:
+                    raw, sample = pack_sample(
+                        self._location, count, sample, writer=self._pass_id, compress=folder is not None
+                    )
+                except UncacheableError as error:
+                    self._shared.warn("uncacheable", CacheWarning, f"sample {count} of the stream: {error}")
+                    folder = None
+                else:
+                    folder = folder if folder is not None and self._write(folder, count, raw) else None
+                count += 1
+                self._shared.count(0, 1)
+                yield sample
+            mark = recordings.end_mark(
+                self._location.manifest.seed, Ending(self._pass_id, count, self._state.read, self._files)
+            )
+            if folder is not None and self._write(folder, recordings.END, mark):
+                note_agreement(self._shared, self._pass_id, self._state)
+
+    def _write(self, folder: Folder, key: int | bytes, raw: bytearray) -> bool:
+        written = self._cache.write(folder, key, raw, used=lambda: folders.size_of(folder.path.parent))
+        if not written and "full" in self._shared.facts.warned:
+            with self._shared.editing() as facts:
+                facts.stream_too_long = True
+        return written
+
+    def _replay(self, order: np.random.Generator | None) -> Iterator[Any]:
+        pass_id, served = self._plan.replay, collections.Counter[int]()
+        folder, done = None, 0
+        try:
+            folder = open_recording(self._cache, self._shard)
+            ending = recordings.read_ending(folder.store, folder.seed)
+        except FAULTS as error:
+            self._location.report(error)
+            ending = None
+        if folder is None or ending is None or ending.pass_id != pass_id:
+            yield from self._record()
+            return
+        positions = np.arange(ending.samples) if order is None else order.permutation(ending.samples)
+        while done < len(positions):
+            try:
+                records = self._reader.read(folder, positions[done : done + _READ_AHEAD].tolist(), pass_id)
+                samples = [self._reader.sample(each) for each in records if each is not None]
+                if len(samples) < len(records):
+                    raise CacheError("a recording has lost samples")
+            except (*FAULTS, CacheError) as error:
+                self._location.report(error)
+                break
+            for sample in samples:
+                self._shared.count(1, 0)
+                yield sample
+            done += len(samples)
+        else:
+            return
+        for position in positions[:done].tolist():
+            with contextlib.suppress(*FAULTS):
+                served.update(
+                    content_of(each.layout, each.body())
+                    for each in self._reader.read(folder, [position], pass_id)
+                    if each
+                )
+        yield from self._rest(served, done, len(positions))
+
+    def _rest(self, served: collections.Counter[int], done: int, total: int) -> Iterator[Any]:
+        """Finish a replay that met damage: record the stream again, and pass on what has not been served."""
+        for sample in self._record():
+            content = self._reader.describe(sample)[1]
+            if served[content]:
+                served[content] -= 1
+            elif done < total:
+                done += 1
+                yield sample

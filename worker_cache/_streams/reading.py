@@ -1,0 +1,77 @@
+"""Reads the recordings of a stream."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from worker_cache._cache.cache import FAULTS, Cache
+from worker_cache._cache.fetch import fetcher_of
+from worker_cache._codec.deserialize import deserialize
+from worker_cache._codec.serialize import serialize
+from worker_cache._disk import recordings
+from worker_cache._disk.folder import Folder
+from worker_cache._disk.record import Record
+from worker_cache._disk.recordings import Ending, Shard
+from worker_cache._errors import DamageError, UncacheableError
+
+
+def content_of(layout: bytes, body: Any) -> int:
+    return xxh3_64_intdigest(body, xxh3_64_intdigest(layout))
+
+
+def open_recording(cache: Cache, shard: Shard) -> Folder:
+    location = cache.location
+    manifest = dataclasses.replace(location.manifest, kind="recording", parts={})
+    return location.open(location.path / shard.name, manifest)
+
+
+def ending_of(cache: Cache, shard: Shard) -> Ending | None:
+    try:
+        if not (cache.location.path / shard.name).exists():
+            return None
+        return recordings.read_ending(open_recording(cache, shard).store, cache.location.manifest.seed)
+    except FAULTS as error:
+        cache.location.report(error)
+        return None
+
+
+class RecordingReader:
+    """A record counts only if it was written in the pass that is asked for."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache, self._location = cache, cache.location
+
+    def describe(self, sample: Any) -> tuple[bytes, int]:
+        """The layout and the `content_of` that a sample would be recorded with."""
+        try:
+            layout, chunks = serialize(sample, allow_pickle=self._location.options.allow_pickle)
+        except UncacheableError:
+            return b"", 0
+        return layout, content_of(layout, b"".join(chunks))
+
+    def stored(self, shard: Shard, position: int, pass_id: int) -> Record | None:
+        with contextlib.suppress(*FAULTS):
+            return self.read(open_recording(self._cache, shard), [position], pass_id)[0]
+        return None
+
+    def all(self, shard: Shard, pass_id: int) -> Iterator[Record]:
+        with contextlib.suppress(*FAULTS):
+            folder = open_recording(self._cache, shard)
+            for position in folder.store.dense_keys().tolist():
+                yield from filter(None, self.read(folder, [position], pass_id))
+
+    @staticmethod
+    def read(folder: Folder, positions: list[int], pass_id: int) -> list[Record | None]:
+        """None for a sample that is missing. Raises DamageError."""
+        _, found, problems = fetcher_of(folder).fetch(positions)
+        if problems:
+            raise DamageError(str(next(iter(problems.values()))))
+        return [each if each is not None and each.writer == pass_id else None for each in found]
+
+    def sample(self, found: Record) -> Any:
+        return deserialize(found.layout, found.body(), allow_pickle=self._location.options.allow_pickle)

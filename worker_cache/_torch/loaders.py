@@ -1,0 +1,79 @@
+"""torch's loader, its iterators, and what they do to a batch."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from worker_cache._torch import probes
+
+Rule = Callable[..., Any]
+
+
+def plain_copy(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+    """A torch loader with the settings of `loader` but for these, including those that torch forbids setting."""
+    copy: DataLoader[Any] = object.__new__(DataLoader)
+    vars(copy).update(vars(loader), **attributes)
+    keep_iterator(copy, None)
+    return copy
+
+
+def keep_iterator(loader: DataLoader[Any], iterator: object) -> None:
+    """Keep the iterator of persistent workers where frameworks look for it, which is how they end those workers."""
+    vars(loader)["_iterator"] = iterator
+
+
+def kept_iterator(loader: DataLoader[Any]) -> Any:
+    return vars(loader).get("_iterator")
+
+
+def shut_down(iterator: object) -> None:
+    """End an iterator's workers now. Without this method of torch's, they end when the iterator is dropped."""
+    method = getattr(iterator, "_shutdown_workers", None)
+    if method is not None:
+        method()
+
+
+class Closable:
+    """Base for an iterator that frameworks can end early, in the way in which they end torch's."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _shutdown_workers(self) -> None:
+        self.close()
+
+
+def pinned(batch: Any) -> Any:
+    """The batch with its tensors in pinned memory."""
+    pin = probes.PIN_MEMORY.value
+    if pin is not None:
+        return pin(batch)
+    options = {"collate_fn": lambda same: same, "generator": torch.Generator()}
+    return next(iter(DataLoader([batch], batch_size=None, pin_memory=True, **options)))  # type: ignore[arg-type]
+
+
+def collate_rules() -> dict[Any, Rule]:
+    """A copy of the rules of `default_collate`, by type. Users can add to them."""
+    return dict(probes.COLLATE_RULES.value or {})
+
+
+def replace_stacking(make: Callable[[Rule], Rule]) -> None:
+    """Have `default_collate` stack tensors with the rule that `make` returns for torch's own. A user's rule stays."""
+    rules = probes.COLLATE_RULES.value
+    if rules is None:
+        return
+    original = inspect.unwrap(rules[torch.Tensor])
+    if str(getattr(original, "__module__", "")).startswith("torch."):
+        rules[torch.Tensor] = make(original)
+        rules[torch.Tensor].__wrapped__ = original
+
+
+def error_wrapper() -> type | None:
+    """The class in which a worker sends an error to its parent."""
+    cls: type | None = probes.ERROR_WRAPPER.value
+    return cls
