@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# Importing albumentations would otherwise ask the network for a newer release.
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 # Tests fork, which OpenMP's threads do not survive.
 torch.set_num_threads(1)
 multiprocessing.set_forkserver_preload(PRELOAD)

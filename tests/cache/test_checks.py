@@ -5,6 +5,7 @@ import os
 import random
 import time
 
+import albumentations
 import numpy as np
 import pandas
 import pytest
@@ -269,8 +270,10 @@ def test_a_changed_dataset_never_adds_to_the_unchanged_ones_cache(cache_dir, sto
         if late:
             noisy.warm(0, indices=range(stored), progress=False)
         noisy.noisy = 333
-        noisy.warm(2, progress=False)
-        assert noisy[333] == 3
+        with cache_warnings() as found:
+            noisy.warm(2, progress=False)
+            assert noisy[333] == 3
+        assert len(found) == (late and stored > 0)
     assert noisy.stats().hits == 1 and CachedDataset(Table(list), cache_dir)[333] == 2
 
 
@@ -302,14 +305,14 @@ def test_an_epoch_counter_that_decoding_ignores_costs_one_check(loader, tally):
     assert len(tally.take()) <= 24 + 8 and dataset.stats().misses == 24
 
 
-def test_when_the_checks_are_used_up_reads_are_uncached_and_right(tally):
+def test_matching_samples_never_vouch_for_a_setting_that_decoding_reads(tally):
     dataset = CachedDataset(Progressive(tally))
     with cache_warnings() as found:
-        for number in range(22):
+        for number in (*range(22), 0):
             dataset.phase = number
             read_all(dataset, salt=int(number >= 20))
-    assert len(tally.take()) - dataset.stats().misses <= 16 and dataset.stats().hits >= 5 * 24
-    assert len(found) == 1 and "keeps changing (phase)" in str(found[0])
+    assert len(tally.take()) - dataset.stats().misses <= 2 and dataset.stats().hits == 24
+    assert len(found) == 1 and "changed after it was wrapped (phase)" in str(found[0])
 
 
 def test_a_counter_that_decoding_keeps_is_not_a_change(tally):
@@ -424,3 +427,57 @@ def test_assigning_a_column_of_a_data_frame_is_noticed():
     inner.table["label"] = inner.table["label"] + 1
     with pytest.warns(StaleCacheWarning):
         assert dataset[3] == 4
+
+
+class Validation:
+    """Its pixels come from $SALT, which stands for its files."""
+
+    def __init__(self, *steps):
+        self.transform = albumentations.Compose([albumentations.SmallestMaxSize(6), *steps, albumentations.Normalize()])
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        pixels = image(index, 8, int(os.environ.get("SALT", 0))).permute(1, 2, 0).numpy()
+        return self.transform(image=pixels)["image"]
+
+
+def test_idle_draws_get_no_warning_and_do_not_hide_stale_values(cache_dir, monkeypatch):
+    for _ in range(2):
+        old = filled(Validation(albumentations.CenterCrop(4, 4)), cache_dir, fingerprint="v1")
+    monkeypatch.setenv("SALT", "1")
+    with cache_warnings() as found:
+        new = filled(Validation(albumentations.CenterCrop(4, 4)), cache_dir, fingerprint="v1")
+    assert [type(each) for each in found] == [StaleCacheWarning] and new.path != old.path
+
+
+@pytest.mark.parametrize(
+    "step",
+    [albumentations.HorizontalFlip(p=0.05), albumentations.RandomRotate90(p=1), albumentations.GaussNoise(p=1)],
+    ids=lambda step: type(step).__name__,
+)
+def test_a_random_step_of_albumentations_is_warned_of(step):
+    with pytest.warns(FrozenRandomnessWarning):
+        filled(Validation(step))
+
+
+def rarely_flipped(index):
+    picture = image(index, 8, int(os.environ.get("SALT", 0)))
+    return picture.flip(2) if random.random() < 0.05 else picture
+
+
+def noisy_with_a_label(index):
+    return torch.rand(3), index + int(os.environ.get("SALT", 0))
+
+
+@pytest.mark.parametrize("make", [rarely_flipped, noisy_with_a_label])
+@pytest.mark.parametrize("length", [1, 40])
+def test_stale_values_are_found_in_a_random_dataset(make, length, cache_dir, monkeypatch):
+    seed_all(1)
+    with cache_warnings():
+        old, same = (filled(Made(make, length), cache_dir) for _ in range(2))
+    monkeypatch.setenv("SALT", "1")
+    with cache_warnings() as found:
+        new = filled(Made(make, length), cache_dir)
+    assert old.path == same.path != new.path and StaleCacheWarning in map(type, found)

@@ -287,3 +287,17 @@ def test_a_flipped_bit_in_an_lmdb_key_is_repaired(cache_dir, index, place):
     for found in re.finditer(re.escape(key), data.read_bytes()):
         flip(data, found.start() + place, 4)
     survives(cache_dir, "lmdb", 2)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_bit_that_flips_after_a_warm_epoch_is_not_served(cache_dir, workers):
+    dataset = filled(Images(40), cache_dir)
+    loader = DataLoader(dataset, batch_size=8, num_workers=workers)
+    time.sleep(0.05)  # until the records are remembered as checked
+    epoch(loader)
+    times = (dataset.path / "data").stat()
+    damage_sample(cache_dir, 21)
+    os.utime(dataset.path / "data", ns=(times.st_atime_ns, times.st_mtime_ns))
+    time.sleep(0.05)
+    with pytest.warns(StaleCacheWarning, match="damaged"):
+        assert epoch(loader) == list(range(40))

@@ -1,5 +1,7 @@
 import dataclasses
 import enum
+import functools
+import itertools
 import mmap
 import os
 import pickle
@@ -308,3 +310,64 @@ def test_new_weights_in_a_model_that_a_method_calls():
     for _ in range(3):
         assert function(rows) == rows.model(torch.ones(2)).item()
         rows.model.load_state_dict(torch.nn.Linear(2, 1).state_dict())
+
+
+def bare(function):
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def doubles_by_default(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **{"scale": 2, **kwargs})
+
+    return wrapper
+
+
+def takes_an_option(function):
+    @functools.wraps(function)
+    def wrapper(*args, negate=False, **kwargs):
+        return function(*args, **kwargs) * (-1 if negate else 1)
+
+    return wrapper
+
+
+@pytest.mark.parametrize("decorate", [bare, doubles_by_default, takes_an_option, torch.no_grad(), functools.lru_cache])
+@pytest.mark.parametrize("options", [{}, {"fingerprint": "v1"}])
+def test_no_decorator_makes_different_calls_one(decorate, options, cache_dir):
+    def first(self, number, scale=1):
+        return number * scale + self.scale
+
+    def second(self, number, scale=1):
+        return -number
+
+    class Plain(Reader):
+        one, two = decorate(first), decorate(second)
+
+    class Cached(Reader):
+        one, two = (cached(cache_dir, **options)(decorate(each)) for each in (first, second))
+
+    calls = [((3,), {}), ((4,), {}), ((3,), {"scale": 1}), ((), {"number": 5})]
+    calls += [((3,), {"negate": True})] if decorate is takes_an_option else []
+    with cache_warnings():
+        for _, scale, name, (args, kwargs) in itertools.product(range(2), (10, 20), ("one", "two"), calls):
+            assert getattr(Cached(scale), name)(*args, **kwargs) == getattr(Plain(scale), name)(*args, **kwargs)
+    assert Cached.one.stats().hits >= 2 * len(calls)
+
+
+def test_a_first_argument_that_only_looks_like_an_instance():
+    class Helpers:
+        @cached
+        def square(number):
+            return number**2
+
+    @cached
+    def name_of(cls):
+        return f"class {cls}"
+
+    assert [Helpers.square(2), Helpers.square(3)] == [4, 9]
+    values = [1, 2, "a", "b", Path("a/b"), Mode.ONE, np.ones(2), np.zeros(2), None]
+    assert list(map(name_of, values)) == [f"class {value}" for value in values]

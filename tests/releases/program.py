@@ -125,7 +125,9 @@ def changed(folder, **attributes):
 def second_variant(folder):
     CachedDataset(Plain(), folder)[0]
     os.environ["SALT"] = "1"
-    return CachedDataset(Plain(), folder)
+    dataset = CachedDataset(Plain(), folder)
+    dataset[0]  # before any worker starts, because 0.1.0 could leave a batch unstored while it moved
+    return dataset
 
 
 def ours():

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from worker_cache._cache.decoder import Decoder
 from worker_cache._cache.fetch import Builder, Fetched, Keys, Outdated, as_list, fetcher_of
 from worker_cache._cache.gather import split_into_samples
-from worker_cache._cache.location import Location
+from worker_cache._cache.location import FAULTS, Location
+from worker_cache._cache.policy import Verdict
 from worker_cache._cache.source import Source
 from worker_cache._cache.spot_check import Candidate
-from worker_cache._cache.trust import Access, Trust, Verdict
+from worker_cache._cache.trust import Access, Trust
 from worker_cache._codec.deserialize import deserialize
 from worker_cache._codec.serialize import serialize
 from worker_cache._disk import record
@@ -27,8 +28,6 @@ from worker_cache._errors import CacheWarning, DamageError, StaleCacheWarning, U
 from worker_cache._store.protocol import Key
 
 _ABSENT: Any = object()
-#: What a store can raise. None of it may end a training run.
-FAULTS = (OSError, DamageError, MemoryError)
 #: Making samples a field at a time pays for at least this many, of less than this size.
 _FEWEST_TOGETHER, _LARGEST_TOGETHER = 16, 16 << 10
 
@@ -104,7 +103,7 @@ class Cache:
     def _look_up(
         self, source: Source, keys: Sequence[Key], arguments: Sequence[Any], together: bool
     ) -> tuple[Access | None, Fetched]:
-        access = self.trust.access(source)
+        access = self.trust.access(source, keys)
         if access is None or access.verdict == Verdict.UNKNOWN:
             return access, _nothing(keys)
         if together and access.verdict == Verdict.SETTLED and self._suit_reading_together(keys):
@@ -183,7 +182,10 @@ class Cache:
     ) -> Any:
         stamp = source.stamp(argument)  # before decoding, so that a change meanwhile is seen later
         storing = access is not None and access.may_write and not self.budget.is_paused()
-        sample = self.decoder.miss(source, argument) if storing else self.decoder.call(source, argument)
+        if access is not None and storing:
+            sample, storing = self.decoder.miss(source, argument, access.state)
+        else:
+            sample = self.decoder.call(source, argument)
         try:
             # A miss goes through the codec too, so that it cannot differ from a hit.
             writer, label = access.writer if access else 0, source.label(key, argument)
@@ -216,7 +218,7 @@ class Cache:
             except FAULTS as error:
                 self.location.report(error)
             renewed = self.trust.access(source)
-            if renewed is None or not renewed.may_write or renewed.state.read != access.state.read:
+            if renewed is None or not renewed.may_write or renewed.state.changes != access.state.changes:
                 return
             access = renewed
 

@@ -1,25 +1,28 @@
-"""Runs the user's code for one sample, and notices when it is random."""
+"""Runs the user's code for one sample, and notices when the result must not be stored or will not repeat."""
 
 from __future__ import annotations
 
 import time
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from worker_cache._cache.location import Location
 from worker_cache._cache.source import Source
-from worker_cache._codec.compare import difference
+from worker_cache._codec.compare import differences
 from worker_cache._codec.deserialize import deserialize
 from worker_cache._codec.serialize import serialize
-from worker_cache._errors import CacheError, FrozenRandomnessWarning
+from worker_cache._errors import CacheError, CacheWarning, FrozenRandomnessWarning
 from worker_cache._identity import generators
+from worker_cache._identity.watch import State
+
+T = TypeVar("T")
 
 #: Decodes that all checks together may add to a run.
 CHECK_BUDGET = 16
-DRAWS = "draws random numbers"
-VARIES = "gave two different results for one sample"
 
+_DRAWS = "draws random numbers"
 _FROZEN = (
-    "{name} {evidence}, so the cache repeats one draw in every epoch, and the spot check cannot compare its values. "
+    "{name} {evidence}, so the cache repeats one draw in every epoch. "
     "Keep only the repeatable work in the cached part, and move random steps such as flips and crops {cure}"
 )
 _REPEATS = 2
@@ -29,10 +32,17 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Fresh(NamedTuple):
-    """A sample as the cache would give it back. `layout` is None if it cannot be cached."""
+    """One decode, with what was seen while it ran."""
 
     sample: Any
-    layout: bytes | None
+    #: The state that it ran under. None if that changed meanwhile.
+    state: State | None
+    #: If the sample is the dataset's way around a failed read, what shows that.
+    fallback: str | None
+    #: If it was looked for: whether it drew random numbers, and whether it changed the generators' last state.
+    drew: bool = False
+    #: Set once the sample has been through the codec, unless it cannot be cached.
+    layout: bytes | None = None
 
 
 class Decoder:
@@ -43,9 +53,12 @@ class Decoder:
 
     def call(self, source: Source, argument: Any) -> Any:
         """The user's code and nothing else. Its errors pass through."""
+        return self._timed(source, source.decode, argument)[0]
+
+    def _timed(self, source: Source, decode: Callable[[Any], T], argument: Any) -> tuple[T, State | None]:
         start = time.monotonic()
         try:
-            return source.watch.decoding(source.decode, argument)
+            return source.watch.decoding(decode, argument)
         finally:
             seconds = time.monotonic() - start
             self._credit += seconds
@@ -54,65 +67,86 @@ class Decoder:
                 with self._shared.editing() as facts:
                     facts.slowest_decode = max(facts.slowest_decode, seconds)
 
+    def _observed(self, source: Source, argument: Any, *, for_draws: bool) -> Fresh:
+        before = generators.States(source.watch.generators) if for_draws else None
+        (sample, fallback), state = self._timed(source, source.decode_observed, argument)
+        return Fresh(sample, state, fallback, drew=before is not None and before.moved())
+
     def patience(self) -> float:
         """How long to wait for another process's decode before taking it for stalled."""
         return max(5.0, 5 * self._shared.facts.slowest_decode)
 
-    def miss(self, source: Source, argument: Any) -> Any:
-        """Decode a sample that is about to be stored, with an eye on the generators."""
-        if self._credit < _SECONDS_BETWEEN_LOOKS or self._shared.facts.randomness_known:
-            return self.call(source, argument)
-        self._credit = min(self._credit, 16 * _SECONDS_BETWEEN_LOOKS) - _SECONDS_BETWEEN_LOOKS
-        before, start = generators.States(source.watch.generators), time.monotonic()
-        sample = self.call(source, argument)
-        drew, quick = before.moved(), time.monotonic() - start < _TOO_SLOW_TO_REPEAT
-        due = quick and self._location.options.spot_check and self._shared.facts.repeats < _REPEATS
-        if not (drew or due) or not self._claim_repeat(drew):
-            return sample
-        first = self._private(sample)
-        if first.layout is not None and self._shared.facts.check_decodes < CHECK_BUDGET:
-            self.repeat(source, argument, first, drew)
-        return first.sample
+    def checks_left(self) -> int:
+        return CHECK_BUDGET - self._shared.facts.check_decodes
 
-    def _claim_repeat(self, drew: bool) -> bool:
-        """Whether this process is the one to decode its sample again."""
+    def miss(self, source: Source, argument: Any, state: State) -> tuple[Any, bool]:
+        """Decode a sample for the folder of `state`. Returns it, and whether it may be stored there."""
+        looks = self._credit >= _SECONDS_BETWEEN_LOOKS and not self._shared.facts.randomness_known
+        if looks:
+            self._credit = min(self._credit, 16 * _SECONDS_BETWEEN_LOOKS) - _SECONDS_BETWEEN_LOOKS
+        start = time.monotonic()
+        fresh = self._observed(source, argument, for_draws=looks)
+        if fresh.fallback is not None:
+            message = (
+                f"{source.describe(argument)}: {source.name} {fresh.fallback}. That looks like its way around a failed "
+                "read, so such samples are served but not stored, and are tried again on every read."
+            )
+            self._shared.warn("fallback", CacheWarning, message)
+            return fresh.sample, False
+        if looks and self._claim_repeat(fresh.drew, is_quick=time.monotonic() - start < _TOO_SLOW_TO_REPEAT):
+            fresh = self._through_codec(fresh)
+            self._repeat(source, argument, fresh)
+        return fresh.sample, fresh.state is not None and fresh.state.changes == state.changes
+
+    def _claim_repeat(self, drew: bool, is_quick: bool) -> bool:
+        """Whether this process is to decode its sample again. The first few are, and the first that draws."""
+        if not drew and not (is_quick and self._location.options.spot_check and self._shared.facts.repeats < _REPEATS):
+            return False
         with self._shared.editing() as facts:
             is_ours = not facts.randomness_known if drew else facts.repeats < _REPEATS
             facts.randomness_known |= drew
             facts.repeats += not drew
-        return is_ours
+        return is_ours and self.checks_left() > 0
 
-    def _private(self, sample: Any) -> Fresh:
+    def _repeat(self, source: Source, argument: Any, first: Fresh) -> None:
+        if first.layout is None:
+            return
+        with generators.preserved(source.watch.generators):
+            try:
+                second = self.for_check(source, argument)
+            except Exception:  # nobody asked for this decode, so its failure is not theirs to handle
+                return
+        if second.fallback is None and second.state is not None and second.state is first.state:
+            self.judge(source, first, second, list(differences(first.sample, second.sample)))
+
+    def _through_codec(self, fresh: Fresh) -> Fresh:
+        """With a private sample, as the cache would give it back."""
         allowed = self._location.options.allow_pickle
         try:
-            layout, chunks = serialize(sample, allow_pickle=allowed)
-            return Fresh(deserialize(layout, memoryview(bytearray().join(chunks)), allow_pickle=allowed), layout)
+            layout, chunks = serialize(fresh.sample, allow_pickle=allowed)
+            sample = deserialize(layout, memoryview(bytearray().join(chunks)), allow_pickle=allowed)
         except CacheError:
-            return Fresh(sample, None)
+            return fresh
+        return fresh._replace(sample=sample, layout=layout)
 
     def for_check(self, source: Source, argument: Any) -> Fresh:
         """One extra decode. The caller puts the generators back."""
         with self._shared.editing() as facts:
             facts.check_decodes += 1
-        return self._private(self.call(source, argument))
+        return self._through_codec(self._observed(source, argument, for_draws=True))
 
-    def repeat(self, source: Source, argument: Any, first: Fresh, drew: bool) -> tuple[bool, Fresh]:
-        """Decode again, straight after `first`. Returns whether the source is random, and warns if so."""
-        with generators.preserved(source.watch.generators) as between:
-            try:
-                second = self.for_check(source, argument)
-            except Exception:  # nobody asked for this decode, so its failure is not theirs to handle
-                return False, first
-            # Code that seeds a generator from the index moves it too, but to the same state both times.
-            evidence = DRAWS if drew and between.moved() else None
-        if evidence is None and (field := difference(first.sample, second.sample)) is not None:
-            evidence = f"{VARIES} (in {field})"
-        if evidence is not None:
+    def judge(self, source: Source, first: Fresh, second: Fresh, varying: list[str]) -> bool:
+        """Whether two decodes of one sample, one straight after the other, show randomness. It warns if so."""
+        # Code that seeds a generator from the index moves it too, but to the same state both times.
+        if first.drew and second.drew:
+            self.warn_random(source)
+        elif varying:
+            self.warn_random(source, f"gave two different results for one sample (in {varying[0]})")
+        return bool(varying) or (first.drew and second.drew)
+
+    def warn_random(self, source: Source, evidence: str = _DRAWS) -> None:
+        if not self._shared.facts.randomness_known:
             with self._shared.editing() as facts:
                 facts.randomness_known = True
-            self.warn_random(source, evidence)
-        return evidence is not None, second
-
-    def warn_random(self, source: Source, evidence: str = DRAWS) -> None:
         message = _FROZEN.format(name=source.name, evidence=evidence, cure=source.cure)
         self._shared.warn("random", FrozenRandomnessWarning, message)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import errno
+import itertools
 import os
 import time
 from pathlib import Path
@@ -14,18 +15,26 @@ from worker_cache._disk import folder as folders
 from worker_cache._disk import temporary
 from worker_cache._disk.folder import Folder
 from worker_cache._disk.manifest import Manifest
-from worker_cache._errors import CacheError, CacheFullWarning, CacheWarning, StaleCacheWarning
+from worker_cache._errors import CacheError, CacheFullWarning, CacheWarning, DamageError, StaleCacheWarning
+from worker_cache._identity.watch import State
 from worker_cache._system import processes, space
 from worker_cache._system.shared_blocks import BlockAddress
 
+#: What a store can raise. None of it may end a training run.
+FAULTS = (OSError, DamageError, MemoryError)
+
 #: Variants from this number up belong to datasets that were changed between their wrapping and their first read.
 _APART = 10**12
+_MOST_VARIANTS = 1000
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
 _NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ELOOP)
 
 
 class Location:
-    """Datasets that have one identity but other samples each get a *variant*: a folder with a number at its end."""
+    """Datasets that have one identity but other samples each get a *variant*: a folder with a number at its end.
+
+    Methods that take `changes` are about the dataset with those changes since its wrapping, as a `State` digests them.
+    """
 
     def __init__(self, options: Options, manifest: Manifest, shared: SharedState, root: Path | None = None) -> None:
         self.options, self.manifest, self.shared = options, manifest, shared
@@ -33,7 +42,9 @@ class Location:
         self._lease: temporary.Lease | None = None
         #: The folder as it was last opened. `folder()` also checks that it is still the right one.
         self.opened: Folder | None = None
-        self._opened_variant = 0
+        self._opened_paths: dict[int, Path] = {}
+        #: The dataset's changes as they were last seen, which decide the folder that is shown to the user.
+        self.changes = 0
         self._retry_at = 0.0
         self.closed = False
 
@@ -49,10 +60,12 @@ class Location:
             self._require_match()
         variants = self.variants()
         with self.shared.editing() as facts:
-            facts.variants.setdefault(self.manifest.identity, variants[0] if variants else 0)
+            facts.variants.setdefault((self.manifest.identity, 0), variants[0] if variants else 0)
+        if options.read_only and not variants:
+            return None  # there are only the folders of changed datasets
         try:
             self.hold()
-            folder = self._open_current()
+            folder = self._open_variant(self.variant(0))
         except OSError as error:
             if error.errno in _NOT_ALLOWED:
                 raise CacheError(self._why_unusable(error)) from error
@@ -107,7 +120,7 @@ class Location:
         self.shared.warn("new", StaleCacheWarning, f"{message} `worker-cache prune` removes old caches.")
 
     def _require_match(self) -> None:
-        if self.variants():
+        if self._numbers_on_disk():
             return
         nearest = self._nearest(same_name=True) or self._nearest(same_name=False)
         found = f"The nearest is {nearest[0].name}: {self.manifest.explain(nearest[1])}." if nearest else "It has none."
@@ -122,40 +135,61 @@ class Location:
 
     @property
     def path(self) -> Path:
-        return self.path_of(self.variant)
+        return self.path_of(self.variant())
 
-    @property
-    def variant(self) -> int:
-        return self.shared.facts.variants.get(self.manifest.identity, 0)
+    def variant(self, changes: int | None = None) -> int:
+        """By default, that of the dataset as it was last seen. Failing that, the first that the run used."""
+        facts = self.shared.facts
+        if changes is None:
+            changes = self.changes if self.changes in facts.states else next(iter(facts.states), 0)
+        return facts.variants.get((self.manifest.identity, changes), 0)
 
-    def variants(self) -> list[int]:
-        """Those that exist, the last used first."""
+    def claim(self, state: State) -> bool:
+        """Whether this state has a folder. A changed one gets it only if the run has not read in any other."""
+        self.changes = state.changes
+        if state.changes in self.shared.facts.states:
+            return True
+        if state.changes and self.shared.facts.states:
+            return False
+        variant = self._variant_apart(state) if state.changes else self.variant(0)
+        if self.options.read_only and state.changes and not self.path_of(variant).exists():
+            return False
+        with self.shared.editing() as facts:
+            if not (state.changes and facts.states):
+                facts.states.setdefault(state.changes, state.doubts)
+                facts.variants.setdefault((self.manifest.identity, state.changes), variant)
+        return state.changes in facts.states
+
+    def _variant_apart(self, state: State) -> int:
+        own = _APART + state.changes % (_APART // _MOST_VARIANTS) * _MOST_VARIANTS
+        released = _APART + state.released % _APART
+        return next(iter(self.variants(own) or (self.variants(released) if state.released else ())), own)
+
+    def _numbers_on_disk(self) -> list[int]:
         try:
             names = [name.partition(".") for name in os.listdir(self.root)]
         except OSError:
             return []
         ours = (number or "1" for stem, _, number in names if stem == self.manifest.folder_name)
-        found = [int(number) - 1 for number in ours if number.isdigit()]
-        usual = [variant for variant in found if variant < _APART]
-        return sorted(
-            usual or (found if self.options.read_only else ()),
-            key=lambda variant: -folders.last_used(self.path_of(variant)),
-        )
+        return [int(number) - 1 for number in ours if number.isdigit()]
 
-    @staticmethod
-    def apart(state: int) -> int:
-        """The variant of a dataset that was changed between its wrapping and its first read."""
-        return _APART + state % 10**12
+    def variants(self, like: int = 0) -> list[int]:
+        """Those that exist for the same state as the variant `like`, the last used first."""
+        found = (each for each in self._numbers_on_disk() if _family_of(each) == _family_of(like))
+        return sorted(found, key=lambda variant: -folders.last_used(self.path_of(variant)))
 
-    @staticmethod
-    def is_apart(path: Path) -> bool:
-        return int(path.name.partition(".")[2] or 0) > _APART
+    def has_rivals(self) -> bool:
+        """Whether there are several variants, so that only a spot check can tell which is the dataset's."""
+        return len(self.variants(self.variant())) > 1
 
-    def switch(self, variant: int) -> None:
-        """Move the whole run to another variant."""
-        if variant != self.variant:
-            with self.shared.editing() as facts:
-                facts.variants[self.manifest.identity] = variant
+    def unused_variant(self, like: int) -> int:
+        taken = self.variants(like)
+        return next(each for each in itertools.count(_family_of(like)) if each not in taken)
+
+    def witnesses(self) -> list[int]:
+        """The indices at which variants are known to differ."""
+        manifests = folders.readable_manifests(self.root).values()
+        return [each.witness for each in manifests if each.seed == self.manifest.seed and each.witness is not None]
 
     def open(self, path: Path, manifest: Manifest | None = None) -> Folder:
         if self.options.cache_dir is None:
@@ -169,24 +203,24 @@ class Location:
             self.manifest = dataclasses.replace(self.manifest, parts=folder.manifest.parts)
         return folder
 
-    def _open_current(self) -> Folder:
-        variant = self.variant
+    def _open_variant(self, variant: int) -> Folder:
         folder = self.open(self.path_of(variant))
         folder.touch()
-        self.opened, self._opened_variant = folder, variant
+        self._opened_paths[variant] = folder.path
+        self.opened = folder
         return folder
 
-    def folder(self) -> Folder | None:
+    def folder(self, changes: int | None = None) -> Folder | None:
         """The open cache, or None while it cannot be opened."""
-        folder = self.opened
-        if folder is not None and self._opened_variant == self.variant and folder.store.alive():
+        variant, folder = self.variant(changes), self.opened
+        if folder is not None and folder.path is self._opened_paths.get(variant) and folder.store.alive():
             return folder
         if self.closed:
             raise CacheError(f"This cache of {self.manifest.name} was closed. Wrap it again to go on reading.")
         self.opened = None
         if time.monotonic() >= self._retry_at:
             try:
-                return self._open_current()
+                return self._open_variant(variant)
             except OSError as error:
                 self._retry_at = time.monotonic() + 1
                 self.report(error)
@@ -240,6 +274,11 @@ class Location:
     def __reduce__(self) -> tuple[object, ...]:
         # The parts stay behind, to keep a worker's pickle small. It reads them from the folder if it needs them.
         return _rejoin, (self.options, dataclasses.replace(self.manifest, parts={}), self.shared.address, self.root)
+
+
+def _family_of(variant: int) -> int:
+    """The first variant that the same state of the dataset could have."""
+    return 0 if variant < _APART else variant - variant % _MOST_VARIANTS
 
 
 def _rejoin(options: Options, manifest: Manifest, address: BlockAddress, root: Path) -> Location | None:

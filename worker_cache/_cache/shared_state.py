@@ -37,16 +37,16 @@ class PassPlan(NamedTuple):
 class Facts:
     """What the processes of a run have learnt. Change them only inside `SharedState.editing`."""
 
-    #: By identity, the variant of the cache that the run uses.
-    variants: dict[str, int] = dataclasses.field(default_factory=dict)
+    #: The states of the dataset that have a folder, in the order of their first use: their changes, to their doubts.
+    states: dict[int, int] = dataclasses.field(default_factory=dict)
+    #: By identity and changes, the variant of the cache that the run uses.
+    variants: dict[tuple[str, int], int] = dataclasses.field(default_factory=dict)
     #: By folder name, the inode of the store whose structure has been checked.
     checked_stores: dict[str, int] = dataclasses.field(default_factory=dict)
 
     #: By generation of a folder and state of the dataset: the verdict, and the samples that were found to match.
     verdicts: dict[object, int] = dataclasses.field(default_factory=dict)
     matches: dict[object, int] = dataclasses.field(default_factory=dict)
-    #: The state that the dataset had when the run first used the cache.
-    first_state: object = None
 
     #: Decodes that the checks have added, and how many of them only repeated a miss.
     check_decodes: int = 0

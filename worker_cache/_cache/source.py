@@ -25,9 +25,15 @@ class Source:
     watch: Watch
     #: Argument to the path or paths that its sample is made from.
     files: Callable[[Any], Any] | None
+    #: Whether the keys change with the state, so that a change needs no warning.
+    keys_hold_state = False
 
     def decode(self, argument: Any) -> Any:
         raise NotImplementedError
+
+    def decode_observed(self, argument: Any) -> tuple[Any, str | None]:
+        """The sample, and if it is only a fallback for a failed read, what shows that."""
+        return self.decode(argument), None
 
     def describe(self, argument: Any) -> str:
         """The sample's name in a message."""

@@ -1,220 +1,144 @@
-"""Decides whether this run, with its dataset as it is now, may read and write a cache.
+"""Applies the policy: finds out the situation, makes the comparisons that are due, and tells the run the outcome.
 
-The rule: nobody adds to a cache before comparing itself with what is there. The first entry is written under a lock,
-so everything in one folder comes from datasets that agreed with each other.
+Nobody adds to a folder before comparing itself with what is there, and the first entry is written under a lock. So one
+folder never mixes source data that a spot check can tell apart.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import enum
-import itertools
+import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from worker_cache._cache import spot_check
-from worker_cache._cache.decoder import CHECK_BUDGET, Decoder
-from worker_cache._cache.location import Location
+from worker_cache._cache import policy, spot_check
+from worker_cache._cache.decoder import Decoder
+from worker_cache._cache.location import FAULTS, Location
+from worker_cache._cache.policy import Reason, Situation, Step, Verdict
 from worker_cache._cache.source import Source
-from worker_cache._cache.spot_check import Candidate, Outcome, SpotCheck
-from worker_cache._disk import folder as folders
+from worker_cache._cache.spot_check import Candidate, Mismatch, SpotCheck
 from worker_cache._disk.folder import FIRST_ENTRY_LOCK, Folder
-from worker_cache._errors import DamageError, StaleCacheWarning
+from worker_cache._errors import CacheWarning, StaleCacheWarning
+from worker_cache._identity.watch import State
 from worker_cache._store.protocol import Key
+from worker_cache._system.calls import Calls
 
-_FIRST_CHECKS = 6
-_LATER_CHECKS = 2
+#: Samples to compare when a run first uses a folder, and after a doubt.
+_FIRST_CHECKS, _LATER_CHECKS = 6, 2
 
-
-class Verdict(enum.IntEnum):
-    UNKNOWN = 0  # not compared yet, or there was nothing to compare with
-    OPEN = 1  # agrees so far; entries of other writers are still checked as they are read
-    SETTLED = 2
-    REJECTED = 3
-
-
-class State(NamedTuple):
-    """How the dataset differs from when it was wrapped."""
-
-    #: A digest of the changed attributes that decoding mentions, with their values. 0 if there are none.
-    read: int
-    #: A digest of the names of the others, which are checked once, whatever values they go on to take.
-    unread: int
-    names: str
-    #: What has changed may affect only some samples, so a few cannot vouch for it.
-    is_beyond_checks: bool
+SHARED_PIPE = (
+    "{name} reads a pipe or a socket that was opened before the workers were forked, so they would take each other's "
+    "data. {consequence} Open it on first use in each process, or in worker_init_fn."
+)
 
 
 class Access(NamedTuple):
+    """Leave to use a folder, for the dataset in one state. Nothing is read while the verdict is UNKNOWN."""
+
     folder: Folder
     state: State
     verdict: Verdict
+    #: Marks the entries that this run stores in this state, which it need not compare.
     writer: int
-    #: A changed dataset may differ in samples that no check saw, so it never adds to the unchanged one's folder.
     may_write: bool
-
-
-def _digest(value: object) -> int:
-    return xxh3_64_intdigest(ascii(value).encode()) if value else 0
-
-
-def state_of(source: Source, location: Location) -> State:
-    changes = sorted(source.watch.changes().items())
-    read = [(path, change.digest) for path, change in changes if change.is_read]
-    unread = [path for path, change in changes if not change.is_read] if location.options.spot_check else []
-    names = ", ".join(([path or "its contents" for path, _ in read] or unread)[:4])
-    return State(_digest(read), _digest(unread), names, any(change.is_partial for _, change in changes))
 
 
 class Trust:
     def __init__(self, location: Location, decoder: Decoder) -> None:
         self._location, self._shared, self._decoder = location, location.shared, decoder
-        self._last: tuple[object, Access] | None = None
-        #: Threads that are inside a check. A cached function may call itself from there.
-        self._checkers: set[int] = set()
-
-    @contextlib.contextmanager
-    def _checking(self) -> Iterator[bool]:
-        """One process checks while the others wait, because none may serve an entry before the answer is in."""
-        with self._shared.checking(12 * self._decoder.patience()) as held:
-            self._checkers.add(threading.get_ident())
-            try:
-                yield held
-            finally:
-                self._checkers.discard(threading.get_ident())
+        self._settled: tuple[int, Access] | None = None
+        #: A cached function may call itself from inside a comparison.
+        self._comparisons = Calls()
 
     def forget(self) -> None:
-        self._last = None
+        self._settled = None
 
     def known(self, source: Source) -> Access | None:
-        """What is known without decoding anything. None if the cache cannot be opened."""
-        changes, folder = source.watch.changes(), self._location.folder()
-        if folder is None:
-            return None
-        last = self._last
-        if last is not None and last[0] is changes and last[1].folder is folder and last[1].verdict >= Verdict.SETTLED:
-            return last[1]
-        access = self._access(folder, state_of(source, self._location))
-        self._last = (changes, access)
-        return access
+        """What is known without decoding anything."""
+        return self._assess(source, source.watch.state(), must_settle=False)[0]
 
-    def _access(self, folder: Folder, state: State) -> Access:
-        verdict = Verdict(self._shared.facts.verdicts.get((folder.generation, state[:2]), 0))
-        is_apart = self._location.is_apart(folder.path)
-        if not (self._location.options.spot_check or state.read or is_apart):
-            verdict = Verdict.SETTLED
-            self._use(state)
-        writer = _digest((self._shared.address, state.read, state.unread))
-        return Access(folder, state, verdict, writer, folder.locks is not None and (is_apart or not state.read))
+    def access(self, source: Source, keys: Iterable[Hashable] = (), *, settle: bool = False) -> Access | None:
+        """How the cache may be used to read `keys`, after whatever checks are due. None means: decode without it.
 
-    def _use(self, state: State) -> None:
-        if self._shared.facts.first_state is None:
-            with self._shared.editing() as facts:
-                facts.first_state = state[:2]
-
-    def _decide(self, access: Access, verdict: Verdict) -> Access:
-        verdict = max(verdict, self._access(access.folder, access.state).verdict)
-        with self._shared.editing() as facts:
-            facts.verdicts[self._passes(access)] = verdict
-        if verdict != Verdict.REJECTED:
-            self._use(access.state)
-        return access._replace(verdict=verdict)
-
-    def access(self, source: Source, *, settle: bool = False) -> Access | None:
-        """How the cache may be used, after whatever checks are due. None means: decode without it.
-
-        With `settle`, do now the checks that would otherwise be made as entries are read.
+        With `settle`, make now the checks that would otherwise be made as entries are read.
         """
-        enough = Verdict.SETTLED if settle else Verdict.OPEN
-        access = self.known(source)
-        if access is not None and access.verdict < enough and threading.get_ident() not in self._checkers:
-            with self._checking() as held:
-                access = self.known(source) if held else None
-                if access is not None and access.verdict < enough:
-                    access = self._admit(source, access, self._new_check(source), None, settle)
-        return None if access is None or access.verdict == Verdict.REJECTED else access
+        state = source.watch.state(keys)
+        access, step = self._assess(source, state, settle)
+        if step is not Step.COMPARE or threading.get_ident() in self._comparisons.threads():
+            return access
+        # One process compares while the others wait, because none may serve an entry before the answer is in.
+        with self._shared.checking(12 * self._decoder.patience()) as held:
+            access, step = self._assess(source, state, settle)
+            if step is Step.COMPARE and access is not None:
+                if not held:
+                    return None
+                self._comparisons.run(self._find_folder, source, access, self._new_check(source, state), None, settle)
+        return self.known(source)
 
-    def _new_check(self, source: Source) -> SpotCheck:
-        return SpotCheck(self._decoder, source, self._location.options.allow_pickle)
-
-    def _is_first_state(self, state: State) -> bool:
-        return self._shared.facts.first_state in (None, state[:2])
-
-    def _checks_due(self, access: Access) -> int:
-        first = self._is_first_state(access.state)
-        wanted = (_FIRST_CHECKS if first else _LATER_CHECKS) - self._shared.facts.matches.get(self._passes(access), 0)
-        # One decode is kept back, to tell a mismatch from randomness.
-        return max(min(wanted, CHECK_BUDGET - 1 - self._shared.facts.check_decodes), int(first))
-
-    @staticmethod
-    def _passes(access: Access) -> object:
-        return (access.folder.generation, access.state[:2])
-
-    def _accept(self, access: Access, outcome: Outcome, settle: bool) -> Access:
-        with self._shared.editing() as facts:
-            facts.matches[self._passes(access)] = facts.matches.get(self._passes(access), 0) + outcome.passed
-        return self._decide(access, Verdict.SETTLED if outcome.final or settle else Verdict.OPEN)
-
-    def _admit(
-        self, source: Source, access: Access, check: SpotCheck, failed: Outcome | None, settle: bool = False
-    ) -> Access | None:
-        """Find the variant that agrees with the dataset, starting with the current one."""
-        location, state = self._location, access.state
-        if state.read and self._shared.facts.first_state is None and self._starts_apart(access):
-            moved = self.known(source)
-            return moved and self._admit(source, moved, check, failed, settle)
-        if state.is_beyond_checks and not (
-            self._is_first_state(state) and location.variant == location.apart(state.read)
-        ):
-            self._warn_changed(state, "which a few samples cannot vouch for")
-            return self._decide(access, Verdict.REJECTED)
-        if not self._checks_due(access):
-            return self._out_of_checks(source, access)
-        current, may_move = location.variant, self._is_first_state(state) and not location.is_apart(location.path)
-        others = [each for each in location.variants() if each != current] if may_move else []
-        empty = None
-        for variant in (current, *others):
-            try:
-                trial = access if variant == current else self._access(location.open(location.path_of(variant)), state)
-                keys = self._keys_to_try(trial, check, bool(others)) if trial.verdict != Verdict.REJECTED else None
-            except (OSError, DamageError) as error:
-                location.report(error)
-                return (
-                    self._access(folder, state)
-                    if (folder := location.folder()) and folder is not access.folder
-                    else None
-                )
-            if not keys:
-                empty = variant if empty is None and keys is not None else empty
-                continue
-            candidates = spot_check.stored_candidates(trial.folder, source, keys, trial.writer)
-            outcome = check.run(candidates, self._checks_due(trial))
-            if outcome.mismatch is None:
-                location.switch(variant)
-                return self._accept(trial, outcome, settle)
-            self._decide(trial, Verdict.REJECTED)
-            failed = failed or outcome
-        if failed is None and empty is not None:
-            location.switch(empty)
-            return self.known(source)
-        return self._start_afresh(source, access, failed, empty)
-
-    def _starts_apart(self, access: Access) -> bool:
-        """Move a dataset that changed before its first read to a folder of its own, unless it has nothing to add."""
-        location, own = self._location, self._location.apart(access.state.read)
-        exists = location.path_of(own).exists()
-        if location.is_apart(location.path) or (location.options.read_only and not exists):
-            return False
-        with contextlib.suppress(OSError, DamageError):
-            complete = len(access.folder.store.dense_keys()) == location.manifest.length
-            if complete and not exists and not access.state.is_beyond_checks:
+    def approves(self, source: Source, access: Access, candidates: list[Candidate]) -> bool:
+        """Compare entries of other writers that are about to be served. If False, ask for access again."""
+        if threading.get_ident() in self._comparisons.threads():
+            return True
+        with self._shared.checking(12 * self._decoder.patience()):
+            now = self.known(source)
+            if now is None or now.folder is not access.folder or now.state != access.state:
                 return False
-        location.switch(own)
-        return True
+            return now.verdict is Verdict.SETTLED or self._comparisons.run(self._compare, source, now, candidates)
+
+    def write_first_entry(self, access: Access, write: Callable[[], bool]) -> bool:
+        """False if the folder is not empty any more, and must be compared with first."""
+        folder = access.folder
+        if folder.locks is None:
+            return False
+        with folder.locks.holding(FIRST_ENTRY_LOCK) as held:
+            if not held or len(folder.store.dense_keys()) or folder.store.named_keys():
+                return False
+            if write():
+                self._publish(access.state, {folder: Verdict.SETTLED})
+            return True
+
+    def _assess(self, source: Source, state: State, must_settle: bool) -> tuple[Access | None, Step]:
+        if self._settled is not None:
+            pid, access = self._settled
+            if access.state is state and access.folder is self._location.folder(state.changes) and pid == os.getpid():
+                return access, Step.READ_AND_WRITE if access.may_write else Step.READ
+        has_own_folder = self._location.claim(state)
+        folder = self._location.folder(state.changes) if has_own_folder else None
+        if has_own_folder and folder is None:
+            return None, Step.BYPASS  # it cannot be opened, which has been reported
+        verdict = Verdict.UNKNOWN if folder is None else self._verdict(folder, state)
+        if verdict is Verdict.REJECTED and self._location.folder(state.changes) is not folder:
+            return self._assess(source, state, must_settle)  # another process has just moved the run
+        situation = Situation(
+            is_changed=bool(state.changes),
+            has_own_folder=has_own_folder,
+            verdict=verdict,
+            can_compare=folder is not None and self._checks_due(folder, state) > 0,
+            must_settle=must_settle,
+            is_read_only=self._location.options.read_only,
+            shares_a_pipe=source.watch.handles.shares_a_pipe(),
+        )
+        step, reason = policy.decide(situation)
+        self._explain(source, state, reason)
+        if folder is None or step is Step.BYPASS:
+            return None, step
+        writer = xxh3_64_intdigest(ascii((self._shared.address, state.changes, state.doubts)).encode())
+        may_write = step is not Step.READ and not situation.is_read_only
+        access = Access(folder, state, verdict if situation.can_compare else Verdict.SETTLED, writer, may_write)
+        if access.verdict is Verdict.SETTLED:
+            self._settled = (os.getpid(), access)
+        return access, step
+
+    def _explain(self, source: Source, state: State, reason: Reason | None) -> None:
+        if reason is Reason.CHANGED and not source.keys_hold_state:
+            self._warn_changed(state, "which a few samples cannot vouch for")
+        elif reason is Reason.PIPE:
+            consequence = "Workers store nothing, and their samples may be wrong. warm() fills the cache without them."
+            self._shared.warn("pipe", CacheWarning, SHARED_PIPE.format(name=source.name, consequence=consequence))
 
     def _warn_changed(self, state: State, evidence: str) -> None:
         message = (
@@ -223,91 +147,115 @@ class Trust:
         )
         self._shared.warn("changed", StaleCacheWarning, message)
 
-    def _keys_to_try(self, access: Access, check: SpotCheck, several: bool) -> list[Key]:
-        """Empty if the cache is."""
-        store = access.folder.store
-        dense = store.dense_keys()
-        keys = spot_check.spread(dense if len(dense) else store.named_keys(), self._checks_due(access))
-        self._location.note_structure_checked(access.folder)
-        if not keys or not several:
+    def _verdict(self, folder: Folder, state: State) -> Verdict:
+        return Verdict(self._shared.facts.verdicts.get(_subject(folder, state), 0))
+
+    def _has_new_doubts(self, state: State) -> bool:
+        return self._shared.facts.states.get(state.changes) != state.doubts
+
+    def _checks_due(self, folder: Folder, state: State) -> int:
+        if not self._location.options.spot_check:
+            return 0
+        is_later = self._has_new_doubts(state)
+        matches = self._shared.facts.matches.get(_subject(folder, state), 0)
+        wanted = (_LATER_CHECKS if is_later else _FIRST_CHECKS) - matches
+        # One decode is kept back, to tell a mismatch from randomness. A run's first check is made whatever is left.
+        return max(min(wanted, self._decoder.checks_left() - 1), 0 if is_later else 1)
+
+    def _new_check(self, source: Source, state: State) -> SpotCheck:
+        return SpotCheck(self._decoder, source, state, self._location.options.allow_pickle)
+
+    def _publish(
+        self, state: State, verdicts: dict[Folder, Verdict], variant: int | None = None, matches: int = 0
+    ) -> None:
+        """All in one edit. A worker that saw a rejection before the move would go without a cache."""
+        with self._shared.editing() as facts:
+            for folder, verdict in verdicts.items():
+                subject = _subject(folder, state)
+                facts.verdicts[subject] = max(verdict, facts.verdicts.get(subject, 0))
+                facts.matches[subject] = facts.matches.get(subject, 0) + matches
+            if variant is not None:
+                facts.variants[self._location.manifest.identity, state.changes] = variant
+
+    def _compare(self, source: Source, access: Access, candidates: list[Candidate]) -> bool:
+        check = self._new_check(source, access.state)
+        outcome = check.run(candidates, self._checks_due(access.folder, access.state))
+        if outcome.mismatch is not None:
+            self._find_folder(source, access, check, outcome.mismatch, settle=False)
+            return False
+        verdict = Verdict.SETTLED if outcome.is_final else Verdict.OPEN
+        self._publish(access.state, {access.folder: verdict}, matches=outcome.matches)
+        return not check.saw_a_change
+
+    def _find_folder(
+        self, source: Source, access: Access, check: SpotCheck, mismatch: Mismatch | None, settle: bool
+    ) -> None:
+        """Move the run to the variant that agrees with the dataset. A `mismatch` rules out the current one."""
+        location, state = self._location, access.state
+        current = location.variant(state.changes)
+        rivals = [] if self._has_new_doubts(state) else [each for each in location.variants(current) if each != current]
+        rejected = {} if mismatch is None else {access.folder: Verdict.REJECTED}
+        empty = None
+        for variant in (current, *rivals):
+            try:
+                folder = access.folder if variant == current else location.open(location.path_of(variant))
+                if folder in rejected or self._verdict(folder, state) is Verdict.REJECTED:
+                    continue
+                keys = self._keys_to_try(folder, state, check, bool(rivals))
+            except FAULTS as error:
+                return location.report(error)
+            if not keys:
+                empty = variant if empty is None else empty
+                continue
+            candidates = spot_check.stored_candidates(location, folder, source, keys, access.writer)
+            outcome = check.run(candidates, self._checks_due(folder, state))
+            if check.saw_a_change:
+                return None
+            if outcome.mismatch is None:
+                verdict = Verdict.SETTLED if outcome.is_final or settle else Verdict.OPEN
+                return self._publish(state, {**rejected, folder: verdict}, variant, outcome.matches)
+            rejected[folder] = Verdict.REJECTED
+            mismatch = mismatch or outcome.mismatch
+        if mismatch is not None:
+            self._start_afresh(source, state, mismatch, rejected, empty)
+        elif empty not in (None, current):
+            self._publish(state, {}, empty)
+
+    def _keys_to_try(self, folder: Folder, state: State, check: SpotCheck, has_rivals: bool) -> list[Key]:
+        """Empty if the folder is."""
+        dense = folder.store.dense_keys()
+        keys = spot_check.spread(dense if len(dense) else folder.store.named_keys(), self._checks_due(folder, state))
+        self._location.note_structure_checked(folder)
+        if not keys or not has_rivals:
             return keys
         # Variants may differ in a few samples only, so begin where they are known to.
-        ours = (
-            found
-            for found in folders.readable_manifests(self._location.root).values()
-            if found.seed == access.folder.seed
-        )
-        witnesses = [found.witness for found in ours if found.witness is not None]
-        return list(dict.fromkeys([*reversed(check.fresh), *witnesses, *keys]))
+        return list(dict.fromkeys([*reversed(check.keys_decoded()), *self._location.witnesses(), *keys]))
 
-    def _start_afresh(self, source: Source, access: Access, failed: Outcome | None, empty: int | None) -> Access | None:
-        location, state = self._location, access.state
-        if failed is None or failed.mismatch is None:
-            return None
-        key, argument, _ = failed.mismatch
-        found = (
-            f"{source.describe(argument)} now decodes differently from the cache at {location.path} (in {failed.field})"
-        )
-        if state.read or not self._is_first_state(state):
-            self._warn_changed(state, f"and {found}")
-            return None
+    def _start_afresh(
+        self, source: Source, state: State, mismatch: Mismatch, rejected: dict[Folder, Verdict], empty: int | None
+    ) -> None:
+        location = self._location
+        sample, path = source.describe(mismatch.candidate.argument), location.path
+        found = f"{sample} now decodes differently from the cache at {path} (in {mismatch.field})"
+        if self._has_new_doubts(state):
+            self._publish(state, rejected)
+            return self._warn_changed(state, f"and {found}")
         if location.options.read_only:
-            self._shared.warn("stale", StaleCacheWarning, f"{found}, which is read-only. Reads are uncached.")
-            return None
-        taken = location.variants()
-        variant = next(each for each in itertools.count() if each not in taken) if empty is None else empty
-        with contextlib.suppress(OSError):
-            location.open(
-                location.path_of(variant),
-                dataclasses.replace(location.manifest, witness=key if type(key) is int else None),
-            )
-        location.switch(variant)
+            self._publish(state, rejected)
+            return self._shared.warn("stale", StaleCacheWarning, f"{found}, which is read-only. Reads are uncached.")
+        variant = location.unused_variant(location.variant(state.changes)) if empty is None else empty
+        key = mismatch.candidate.key
+        with contextlib.suppress(OSError):  # it is reported when the folder is next opened
+            witness = key if type(key) is int else None
+            location.open(location.path_of(variant), dataclasses.replace(location.manifest, witness=witness))
+        self._publish(state, rejected, variant)
         message = (
             f"{found}, although the code and state look the same, so a new cache starts at {location.path}. "
             "If the source files change, pass source_files= to rebuild only their samples."
         )
         self._shared.warn("stale", StaleCacheWarning, message)
-        return self.known(source)
 
-    def _out_of_checks(self, source: Source, access: Access) -> Access:
-        if access.verdict == Verdict.OPEN or not access.state.read or not self._location.options.spot_check:
-            return (
-                access._replace(verdict=Verdict.SETTLED)
-                if access.state.read
-                else self._accept(access, Outcome(0), True)
-            )
-        message = (
-            f"The dataset keeps changing ({access.state.names}), {source.name} reads what changes, and the "
-            f"{CHECK_BUDGET} decodes that a run may spend on checks are used up, so reads are uncached. "
-            "Move the step that depends on it to transform=, or pass spot_check=False if the samples never do."
-        )
-        self._shared.warn("changed", StaleCacheWarning, message)
-        return access._replace(verdict=Verdict.REJECTED)
 
-    def approves(self, source: Source, access: Access, candidates: list[Candidate]) -> bool:
-        """Check entries of other writers that are about to be served. If False, ask for access again."""
-        if threading.get_ident() in self._checkers:
-            return True
-        with self._checking():
-            now = self.known(source)
-            if now is None or now.folder is not access.folder or now.verdict >= Verdict.SETTLED:
-                return now is not None and now.folder is access.folder and now.verdict == Verdict.SETTLED
-            check, due = self._new_check(source), self._checks_due(now)
-            outcome = check.run(candidates, due) if due else Outcome(0, final=True)
-            if outcome.mismatch is None:
-                self._accept(now, outcome, settle=False)
-                return True
-            self._admit(source, self._decide(now, Verdict.REJECTED), check, outcome)
-            return False
-
-    def write_first_entry(self, access: Access, write: Callable[[], bool]) -> bool:
-        """Write the first entry of a cache. False if it is not empty any more, and must be compared with first."""
-        folder = access.folder
-        if folder.locks is None:
-            return False
-        with folder.locks.holding(FIRST_ENTRY_LOCK) as held:
-            if not held or len(folder.store.dense_keys()) or folder.store.named_keys():
-                return False
-            if write():
-                self._decide(access, Verdict.SETTLED)
-            return True
+def _subject(folder: Folder, state: State) -> Hashable:
+    """What a verdict is about: these files, and the dataset in this state."""
+    return folder.generation, state.changes, state.doubts

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,10 @@ _DOUBLE = 1e-7
 
 def difference(first: Any, second: Any) -> str | None:
     """The first field in which two samples differ, or None."""
+    return next(differences(first, second), None)
+
+
+def differences(first: Any, second: Any) -> Iterator[str]:
     pending = [("", first, second)]
     seen: dict[tuple[int, int], object] = {}
     while pending:
@@ -25,16 +30,13 @@ def difference(first: Any, second: Any) -> str | None:
         if a is b or (id(a), id(b)) in seen:
             continue
         seen[id(a), id(b)] = (a, b)  # keeps the ids from being reused
-        if type(a) is not type(b):
-            return path or "the sample"
-        equal = _equal_leaves(a, b)
+        equal = _equal_leaves(a, b) if type(a) is type(b) else False
         if equal is None:
             left, right = _members(a), _members(b)
             equal = list(left) == list(right)
             pending.extend((path + label, left[label], right[label]) for label in reversed(left) if equal)
         if not equal:
-            return path or "the sample"
-    return None
+            yield path or "the sample"
 
 
 def _equal_leaves(a: Any, b: Any) -> bool | None:

@@ -21,6 +21,7 @@ from worker_cache._cache.options import Options, PathLike, require_callable
 from worker_cache._cache.shared_state import SharedState
 from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats
+from worker_cache._datasets.call_keys import CallKeys, hidden_functions, signature_of
 from worker_cache._disk import temporary
 from worker_cache._disk.manifest import Manifest
 from worker_cache._errors import CacheError
@@ -43,6 +44,7 @@ class _CallSource(Source):
     """The calls of a function, or of a method on one instance."""
 
     cure = "out of it, to run on its result."
+    keys_hold_state = True
 
     def __init__(self, function: Any, name: str, files: Callable[..., Any] | None, instance: object) -> None:
         self._function, self.name = function, name
@@ -77,11 +79,10 @@ class CachedFunction(ForkAware, Generic[R]):
         super().__init__()
         self._function, self._options, self._key, self._files = function, options, key, files
         self._name: str = str(getattr(function, "__qualname__", type(function).__name__))
-        self._signature = _signature(function)
-        first = next(iter(self._signature.parameters), None)
-        self._is_method = first in ("self", "cls")
+        self._calls = CallKeys(function, self._name)
         self._sources: dict[int, _CallSource] = {}
         self._cache: Cache | None = None
+        self._code_watch: Watch | None = None
         # A spawned worker runs the decorator again, and finds the parent's run and temporary folder by this label.
         code = getattr(inspect.unwrap(function), "__code__", None)
         place = code and (Path(code.co_filename).name, code.co_firstlineno)
@@ -106,29 +107,27 @@ class CachedFunction(ForkAware, Generic[R]):
                     parts = function_parts([_unbound(self._function), self._key])
                 else:
                     parts = {"fingerprint": options.fingerprint}
+                    parts.update(dict.fromkeys(hidden_functions(_unbound(self._function)), "decorated"))
                 location = Location(
                     options, Manifest.of("function", self._name, options.backend, None, parts), self._shared, self._root
                 )
                 location.establish()
+                self._code_watch = Watch(_unbound(self._function))
                 self._cache = Cache(location)
             return self._cache
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         cache = self._cache or self._opened()
+        calls = self._calls
         if self._key is not None:
-            named = {"key": self._key(*args, **kwargs)}
+            named = {"key": self._key(*args, **kwargs), **calls.instance_value(args, kwargs)}
         else:
-            try:
-                bound = self._signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise TypeError(f"{self._name}(): {error}") from None
-            bound.apply_defaults()
-            named = dict(list(bound.arguments.items())[self._is_method :])
-        if self._is_method:
-            source = self._source_for(args[0] if args else kwargs[next(iter(self._signature.parameters))])
-        else:
-            source = self._source_for(self._function.__self__ if inspect.ismethod(self._function) else None)
-        key = keys.named_key(source.state + b"".join(self._bytes(name, value) for name, value in named.items()))
+            named = calls.values_in(args, kwargs)
+        arguments = b"".join(self._bytes(name, value) for name, value in named.items())
+        bound_to = self._function.__self__ if inspect.ismethod(self._function) else None
+        instance = calls.instance_in(args, kwargs) if calls.is_method else bound_to
+        source = self._source_for(instance, arguments)
+        key = keys.named_key(source.state + arguments)
         return cache.read(source, [key], [(args, kwargs)])[0]  # type: ignore[no-any-return]
 
     def _bytes(self, name: str, value: Any) -> bytes:
@@ -141,31 +140,30 @@ class CachedFunction(ForkAware, Generic[R]):
                 "Pass key=, a function of the same arguments that returns numbers, strings, paths or tuples of them."
             ) from None
 
-    def _source_for(self, instance: object) -> _CallSource:
+    def _source_for(self, instance: object, arguments: bytes) -> _CallSource:
         """Instances in the same state share entries. When something that the code reads changes, it gets new ones."""
         source = self._sources.get(id(instance))
-        if source is not None and not (changes := source.watch.changes()):
+        if source is not None and not source.watch.state([arguments]).changes:
             return source
         fresh = _CallSource(self._function, self._name, self._files, instance)
-        if source is not None and instance is not None and all(map(source.watch.is_unused, changes)):
-            fresh.state = source.state
-        elif source is not None or instance is not None:
-            fresh.state = self._state_of(instance)
+        fresh.state = self._state_of(instance, has_changed=source is not None)
         if source is None:
             with contextlib.suppress(TypeError):  # an instance without weak references is kept alive by its watch
                 weakref.finalize(instance, self._sources.pop, id(instance), None).atexit = False
         self._sources[id(instance)] = fresh
         return fresh
 
-    def _state_of(self, instance: object) -> bytes:
+    def _state_of(self, instance: object, *, has_changed: bool) -> bytes:
+        # The cache's identity, or its fingerprint, stands for the code and its globals as they were at the first call.
+        watch = self._code_watch
+        changes = 0 if watch is None else (watch.exact_state() if has_changed else watch.state([b""])).changes
+        prefix = changes.to_bytes(8, "little") if changes else b""
         fingerprinted = self._options.fingerprint is not None
         if fingerprinted and (instance is None or self._key is not None):
-            return b""
-        parts, has_nameless_handle = (
-            (function_parts(self._function), False)
-            if instance is None
-            else instance_parts(instance, _unbound(self._function))
-        )
+            return prefix
+        if instance is None:
+            return _digest_of(function_parts(self._function)) if changes else b""
+        parts, has_nameless_handle = instance_parts(instance, _unbound(self._function))
         if has_nameless_handle and self._key is None:
             raise TypeError(
                 f"cannot cache {self._name}: it reads an open handle, and nothing tells one {type(instance).__name__} "
@@ -173,10 +171,10 @@ class CachedFunction(ForkAware, Generic[R]):
             )
         if fingerprinted:
             parts = {label: value for label, value in parts.items() if label.startswith(("attribute ", "contents"))}
-        return keys.named_key(json.dumps(parts, sort_keys=True).encode())
+        return (prefix if fingerprinted else b"") + _digest_of(parts)
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._is_method = self._is_method or isinstance(self._function, types.FunctionType)
+        self._calls.is_method |= isinstance(self._function, types.FunctionType)
 
     def __get__(self, instance: object, owner: type | None = None) -> CachedFunction[R]:
         return self if instance is None else types.MethodType(self, instance)  # type: ignore[return-value]
@@ -206,21 +204,18 @@ class CachedFunction(ForkAware, Generic[R]):
         self._opened().clear()
 
 
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except ValueError:  # written in C
-        return inspect.signature(lambda *args, **kwargs: None)
+def _digest_of(parts: dict[str, str]) -> bytes:
+    return keys.named_key(json.dumps(parts, sort_keys=True).encode())
 
 
 def _require_same_arguments(name: str, helper: Callable[..., Any] | None, function: Callable[..., Any]) -> None:
-    parameters = _signature(function).parameters.values()
+    parameters = signature_of(function).parameters.values()
     required = [
         each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD and each.default is each.empty
     ]
     try:
         if helper is not None:
-            _signature(helper).bind_partial(*required)
+            signature_of(helper).bind_partial(*required)
     except TypeError:
         raise TypeError(f"{name}= must take the same arguments as the function: {', '.join(required)}.") from None
 

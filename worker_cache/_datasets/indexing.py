@@ -9,11 +9,19 @@ from typing import Any
 import msgpack
 from torch.utils.data import Subset
 
+from worker_cache._cache import fallbacks
 from worker_cache._cache.source import TO_TRANSFORM, Source
 from worker_cache._identity import keys
 from worker_cache._identity.keys import Index
-from worker_cache._identity.watch import Changes, Watch
+from worker_cache._identity.watch import Heritage, Watch
 from worker_cache._store.protocol import MAX_DENSE_KEY, Key
+
+
+def length_of(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def unwrap_subsets(dataset: Any) -> tuple[list[Subset[Any]], Any]:
@@ -53,15 +61,18 @@ def keyed(indices: list[Any], length: int | None) -> tuple[Sequence[Key], list[I
 
 
 class DatasetSource(Source):
-    def __init__(self, dataset: Any, files: Callable[[Any], Any] | None, changes: Changes | None) -> None:
+    def __init__(self, dataset: Any, files: Callable[[Any], Any] | None, heritage: Heritage | None) -> None:
         self._dataset = dataset
         self.name = f"{type(dataset).__name__}.__getitem__"
         self.cure = TO_TRANSFORM.format(wrapper="CachedDataset")
-        self.watch = Watch(dataset, changes)
+        self.watch = Watch(dataset, heritage, length=length_of(dataset))
         self.files = files
 
     def decode(self, argument: Any) -> Any:
         return self._dataset[argument]
+
+    def decode_observed(self, argument: Any) -> tuple[Any, str | None]:
+        return fallbacks.observe(self.decode, argument, self.watch.code)
 
     def describe(self, argument: Any) -> str:
         return f"sample {argument!r}"

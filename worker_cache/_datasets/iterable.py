@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from worker_cache._cache.cache import FAULTS
+from worker_cache._cache.location import FAULTS
 from worker_cache._cache.options import Options, PathLike, require_choice
 from worker_cache._cache.source import TO_TRANSFORM, Source
 from worker_cache._datasets import ranks
@@ -18,7 +18,7 @@ from worker_cache._disk import folder as folders
 from worker_cache._disk import recordings
 from worker_cache._disk.recordings import Shard
 from worker_cache._errors import CacheWarning
-from worker_cache._identity.watch import Changes, Watch
+from worker_cache._identity.watch import Heritage, Watch
 from worker_cache._streams import passes, reading
 from worker_cache._transport.sharing import guard_worker
 
@@ -28,10 +28,10 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class _StreamSource(Source):
-    def __init__(self, dataset: Any, files: Any, changes: Changes | None) -> None:
+    def __init__(self, dataset: Any, files: Any, heritage: Heritage | None) -> None:
         self.name = f"{type(dataset).__name__}.__iter__"
         self.cure = TO_TRANSFORM.format(wrapper="CachedIterableDataset") + _OTHER_CURES
-        self.watch = Watch(dataset, changes)
+        self.watch = Watch(dataset, heritage, has_position=True)
         self.files = None if files is None else lambda _: files() if callable(files) else files
 
     def decode(self, argument: Iterator[Any]) -> Any:
@@ -91,8 +91,8 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
             _rank=None,
         )
 
-    def _new_source(self, changes: Changes | None) -> tuple[Source, str, Any]:
-        return _StreamSource(self.dataset, self._files, changes), "stream", self.dataset
+    def _new_source(self, heritage: Heritage | None) -> tuple[Source, str, Any]:
+        return _StreamSource(self.dataset, self._files, heritage), "stream", self.dataset
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.

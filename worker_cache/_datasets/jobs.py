@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import multiprocessing
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from worker_cache._cache.trust import SHARED_PIPE
 from worker_cache._datasets.view import CacheView, view_of
-from worker_cache._errors import UncacheableError
+from worker_cache._errors import CacheWarning, UncacheableError
 from worker_cache._identity import generators
 from worker_cache._system import processes
 from worker_cache._transport.failures import Failure
@@ -30,6 +32,12 @@ class WorkerSetup:
         if count is not None and (not isinstance(count, int) or count < 0):
             raise ValueError(f"num_workers={count!r} must be a whole number from 0 up, or None for every usable CPU.")
         return cls(processes.usable_cpus() if count is None else count, worker_init_fn, context)
+
+    @property
+    def forks(self) -> bool:
+        context = self.multiprocessing_context or multiprocessing
+        method = context if isinstance(context, str) else context.get_start_method(allow_none=True)
+        return self.count > 0 and (method or multiprocessing.get_all_start_methods()[0]) == "fork"
 
     def at_most(self, count: int) -> WorkerSetup:
         return dataclasses.replace(self, count=min(self.count, count))
@@ -59,6 +67,11 @@ class JobPool:
     def __init__(self, view: CacheView, setup: WorkerSetup) -> None:
         self._view = view
         self._sampler = _JobSampler()
+        # A `worker_init_fn` may open the pipe anew. If it does not, the workers find that out and store nothing.
+        if setup.forks and setup.worker_init_fn is None and view.source.watch.handles.has_pipe():
+            message = SHARED_PIPE.format(name=view.source.name, consequence="It is decoded in this process instead.")
+            view.cache.shared.warn("pipe, in this process", CacheWarning, message)
+            setup = setup.at_most(0)
         self._workers = Workers(self._loader(setup)) if setup.count else None
 
     def __enter__(self) -> JobPool:

@@ -11,11 +11,12 @@ from worker_cache._cache.options import Options, PathLike, require_callable
 from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats, Estimate
 from worker_cache._datasets import estimating, indexing, warming
+from worker_cache._datasets.indexing import length_of
 from worker_cache._datasets.jobs import WorkerSetup, run_one
 from worker_cache._datasets.view import CacheView
-from worker_cache._datasets.wrapper import Wrapper, length_of
-from worker_cache._errors import CacheError
-from worker_cache._identity.watch import Changes
+from worker_cache._datasets.wrapper import Wrapper
+from worker_cache._errors import CacheError, CacheWarning
+from worker_cache._identity.watch import Heritage
 from worker_cache._transport.sharing import guard_worker
 
 T_co = TypeVar("T_co", covariant=True)
@@ -69,25 +70,41 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         require_callable("source_files", source_files)
         self._wrap(dataset, options, transform=transform, _sharing=sharing, _files=source_files)
 
-    def _new_source(self, changes: Changes | None) -> tuple[Source, str, Any]:
+    def _new_source(self, heritage: Heritage | None) -> tuple[Source, str, Any]:
         subsets, inner = indexing.unwrap_subsets(self.dataset)
         vars(self).update(_subsets=subsets, _inner=inner)
-        return indexing.DatasetSource(inner, self._files, changes), "dataset", inner
+        return indexing.DatasetSource(inner, self._files, heritage), "dataset", inner
 
     def __cache_view__(self) -> CacheView:
-        if self._subsets and indexing.unwrap_subsets(self.dataset)[1] is not self._inner:
-            raise CacheError("the dataset under a wrapped Subset was replaced. Wrap the Subset again.")
+        if self._subsets:
+            self._check_subsets()
         cls = type(self)
         overridden = (
             cls.__getitem__ is not CachedDataset.__getitem__ or cls.__getitems__ is not CachedDataset.__getitems__
         )
         return CacheView(self, self._cache, self._source, self._subsets, self.transform, overridden)
 
+    def _check_subsets(self) -> None:
+        if indexing.unwrap_subsets(self.dataset)[1] is not self._inner:
+            raise CacheError("the dataset under a wrapped Subset was replaced. Wrap the Subset again.")
+        # A split's `.dataset` is the whole dataset, but that of its wrapper is the split.
+        for name in vars(self.dataset).keys() - {"dataset", "indices"}:
+            is_meant_for_the_whole = "transform" in name or name in self._source.watch.code.names
+            if is_meant_for_the_whole and getattr(self._inner, name, None) is not vars(self.dataset)[name]:
+                message = (
+                    f"`{name}` was set on the Subset inside this CachedDataset, where it has no effect. Set "
+                    f"`.transform` on the wrapper, or set `{name}` on the whole dataset before wrapping its splits."
+                )
+                self._cache.shared.warn("set on a subset", CacheWarning, message)
+
     def _read(self, indices: Iterable[Any]) -> list[Any]:
         guard_worker(self._sharing)
         return self.__cache_view__().read(indices)
 
     def __getitem__(self, index: Any) -> T_co:
+        """A slice gives a `Subset` of this dataset."""
+        if type(index) is slice:
+            return Subset(self, range(len(self))[index])  # type: ignore[return-value]
         return self._read((index,))[0]  # type: ignore[no-any-return]
 
     def __getitems__(self, indices: Iterable[Any]) -> list[T_co]:
@@ -133,7 +150,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         return estimating.estimate(self.__cache_view__(), setup)
 
     def clear(self) -> None:
-        if self._cache.location.variants()[1:]:  # only a check can tell which of them is ours
+        if self._current_location().has_rivals():
             run_one(self.__cache_view__(), WorkerSetup(1), warming.settle)
         super().clear()
 

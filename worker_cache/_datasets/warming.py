@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
-from worker_cache._cache.trust import Verdict
+from worker_cache._cache.policy import Verdict
 from worker_cache._datasets.jobs import JobPool, WorkerSetup, failure_in, run_one
 from worker_cache._datasets.view import CacheView
 from worker_cache._disk.folder import size_of
@@ -48,9 +48,13 @@ def warm(view: CacheView, setup: WorkerSetup, indices: Iterable[Any] | None, pro
     if cache.location.options.read_only:
         raise CacheError(f"cannot warm {cache.location.path}: it was opened with read_only=True.")
     wanted = view.all_indices() if indices is None else list(indices)
-    known = cache.trust.known(view.source)
-    settled = known is not None and known.verdict == Verdict.SETTLED and setup.worker_init_fn is None
-    has_entries = cache.location.variants()[1:] or cache.contents().entries
+    if not len(wanted):
+        return
+    view.source.watch.begin_epoch()
+    # After a `worker_init_fn`, only a worker knows what state the dataset is in.
+    known = cache.trust.known(view.source) if setup.worker_init_fn is None else None
+    settled = known is not None and known.verdict == Verdict.SETTLED
+    has_entries = cache.location.has_rivals() or cache.contents().entries
     # The check comes first, because it may move the dataset to another folder.
     if not settled and has_entries and not run_one(view, setup, settle):
         return

@@ -14,23 +14,18 @@ from worker_cache._cache.shared_state import SharedState
 from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats
 from worker_cache._datasets import old_pickles
+from worker_cache._datasets.forwarding import forwarded
+from worker_cache._datasets.indexing import length_of
 from worker_cache._disk.manifest import Manifest
 from worker_cache._errors import CacheWarning
 from worker_cache._identity.parts import dataset_parts
-from worker_cache._identity.watch import Changes
+from worker_cache._identity.watch import Heritage
 from worker_cache._torch import probes
 from worker_cache._transport.sharing import STRATEGIES
 
 W = TypeVar("W", bound="Wrapper")
 
 old_pickles.register()
-
-
-def length_of(dataset: Any) -> int | None:
-    try:
-        return len(dataset)
-    except (TypeError, NotImplementedError):
-        return None
 
 
 def guards_descriptors(dataset: object) -> bool:
@@ -61,7 +56,7 @@ class Wrapper:
         vars(self).update(own, dataset=dataset, _options=options, _final_stats=None)
         self._attach(None, None)
 
-    def _new_source(self, changes: Changes | None) -> tuple[Source, str, Any]:
+    def _new_source(self, heritage: Heritage | None) -> tuple[Source, str, Any]:
         """The source, the kind of cache, and the dataset whose identity counts."""
         raise NotImplementedError
 
@@ -69,8 +64,8 @@ class Wrapper:
         """Entries, size and completeness."""
         raise NotImplementedError
 
-    def _attach(self, location: Location | None, changes: Changes | None) -> None:
-        source, kind, dataset = self._new_source(changes)
+    def _attach(self, location: Location | None, heritage: Heritage | None) -> None:
+        source, kind, dataset = self._new_source(heritage)
         if location is None:
             options = self._options
             parts = dataset_parts(dataset) if options.fingerprint is None else {"fingerprint": options.fingerprint}
@@ -82,7 +77,7 @@ class Wrapper:
         vars(self).update(_cache=Cache(location), _source=source)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_cache": self._cache.location, "_source": self._source.watch.changes()}
+        return {**vars(self), "_cache": self._cache.location, "_source": self._source.watch.heritage()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _final_stats=None)
@@ -94,7 +89,7 @@ class Wrapper:
         # Special methods are never forwarded: torch would find the inner `__getitems__` and bypass the cache.
         if "dataset" not in vars(self) or (name.startswith("__") and name.endswith("__")):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self.dataset, name)
+        return forwarded(getattr(self.dataset, name), self.dataset, self, self._cache.shared)
 
     def _owns(self, name: str) -> bool:
         return name in vars(self) or "dataset" not in vars(self) or name.startswith("__")
@@ -114,6 +109,7 @@ class Wrapper:
             object.__setattr__(self, name, value)
         else:
             setattr(self.dataset, name, value)
+            self._source.watch.state()  # so that a decode on another thread sees even a change that is soon undone
 
     def __delattr__(self, name: str) -> None:
         if self._owns(name):
@@ -130,21 +126,28 @@ class Wrapper:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type(self.dataset).__name__}, path={str(self.path)!r})"
 
+    def _current_location(self) -> Location:
+        """The location, pointed at the folder of the dataset as it is now."""
+        location = self._cache.location
+        location.changes = self._source.watch.state().changes
+        return location
+
     @property
     def path(self) -> Path:
         """The folder that holds this dataset's cache."""
-        return self._cache.location.path
+        return self._current_location().path
 
     def stats(self) -> CacheStats:
         """Hits and misses of this object and its workers in this run, and what the cache holds."""
         if self._final_stats is not None:
             return self._final_stats
-        self._cache.shared.deliver_warnings()
+        self._current_location().shared.deliver_warnings()
         hits, misses = self._cache.shared.counts()
         return CacheStats(hits, misses, *self._measure())
 
     def clear(self) -> None:
         """Delete this dataset's entries. Other processes may go on reading, and will decode again."""
+        self._current_location()
         self._cache.clear()
 
     def close(self) -> None:

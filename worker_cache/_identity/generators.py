@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,21 +14,57 @@ import torch
 GENERATOR_TYPES = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
+class Held:
+    """The generators that a dataset holds.
+
+    Every step of albumentations draws a number to compare with its `p`, even where `p` is 1. Draws from a generator
+    that only such steps hold are *idle*: they show nothing, and only decoding twice can tell whether a step is random.
+    """
+
+    def __init__(self) -> None:
+        self._generators: dict[int, Any] = {}
+        self._telling: set[int] = set()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._generators.values())
+
+    def add(self, generator: Any, holder: object = None) -> None:
+        self._generators[id(generator)] = generator
+        if not _draws_idly(holder):
+            self._telling.add(id(generator))
+
+    def is_idle(self, generator: Any) -> bool:
+        return id(generator) in self._generators and id(generator) not in self._telling
+
+
+def _draws_idly(step: object) -> bool:
+    cls = type(step)
+    if not any(base.__module__.partition(".")[0] == "albumentations" for base in cls.__mro__):
+        return False
+    settings: Mapping[str, Any] = vars(step)
+    return settings.get("p") in (0, 1) and "Random" not in cls.__name__ and not cls.__name__.endswith("Of")
+
+
 class States:
     """The global generators of Python, NumPy and torch, and any others that are given."""
 
     def __init__(self, others: Iterable[Any] = ()) -> None:
         usable = (each for each in others if not isinstance(each, random.SystemRandom))
         self._generators = [random, np.random, torch.default_generator, *usable]
+        self._is_idle = others.is_idle if isinstance(others, Held) else lambda _: False
         self._states = list(map(_state, self._generators))
 
+    def _moved(self) -> Iterator[tuple[Any, object]]:
+        pairs = zip(self._generators, self._states, strict=True)
+        return ((generator, state) for generator, state in pairs if _state(generator) != state)
+
     def moved(self) -> bool:
-        return list(map(_state, self._generators)) != self._states
+        """Whether any generator has been drawn from, other than idly."""
+        return any(not self._is_idle(generator) for generator, _ in self._moved())
 
     def restore(self) -> None:
-        for generator, state in zip(self._generators, self._states, strict=True):
-            if _state(generator) != state:
-                _set_state(generator, state)
+        for generator, state in self._moved():
+            _set_state(generator, state)
 
 
 @contextlib.contextmanager

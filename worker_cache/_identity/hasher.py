@@ -162,7 +162,7 @@ class Hasher:
         if isinstance(value, enum.Enum):
             return [value.name, value.value]
         if isinstance(value, types.MethodType):
-            return [value.__func__, value.__self__]
+            return [released.without_our_layer(value.__func__), value.__self__]
         if cls is types.MappingProxyType or cls in _DICT_VIEWS:
             return list(value.items() if cls is types.MappingProxyType else value)
         if functions := origins.functions_in(value):

@@ -35,14 +35,9 @@ class Mentions:
         If that function passes `self` on, indexes it or calls it, the special methods of the class are followed.
         """
         self.names = set(entry_points)
-        self.looks_up_names = False
         members = [] if method is None else [*_members(method[0]), ("", method[1])]
         self._own = {id(inspect.unwrap(each)) for _, member in members for each in origins.functions_in(member)}
         self._special = {name for name, member in members if name[:2] == "__" and origins.functions_in(member)} - IDLE
-        self.written: set[str] = set()
-        self.counted: set[str] = set()
-        #: The user's globals and class attributes that are read and hold data: a label, a namespace and a name.
-        self.variables: list[tuple[str, Mapping[str, Any], str]] = []
         #: The classes and modules in which a mentioned name may be found, in the order in which they were met.
         self._holders: dict[Any, None] = {}
         self._seen: dict[int, object] = {}
@@ -51,21 +46,17 @@ class Mentions:
             while self._pending:
                 self._visit(self._pending.pop())
             for holder in list(self._holders):
-                for name in sorted(self.names & vars(holder).keys()):
-                    self._member(holder.__name__, vars(holder), name, self._is_users(holder))
+                for name in sorted(self._wanted_from(holder)):
+                    self._member(holder, vars(holder), name)
 
-    @staticmethod
-    def _is_users(holder: Any) -> bool:
-        return not isinstance(holder, type) or origins.is_users_class(holder)
+    def _wanted_from(self, holder: Any) -> Iterable[str]:
+        return self.names.intersection(vars(holder))
 
-    def _member(self, owner: str, namespace: Mapping[str, Any], name: str, is_users: bool) -> None:
+    def _member(self, holder: Any, namespace: Mapping[str, Any], name: str) -> None:
+        """Follow a member of a class or a module, or with no `holder` a global."""
         value = namespace[name]
         code = origins.functions_in(value) or ([value] if isinstance(value, (type, types.ModuleType)) else [])
         self._pending += [each for each in code if id(each) not in self._seen]
-        label = f"{owner}.{name}".lstrip(".")
-        is_data = not code and not name.startswith("__") and not hasattr(type(value), "__get__")
-        if is_users and is_data and all(label != known[0] for known in self.variables):
-            self.variables.append((label, namespace, name))
 
     def _visit(self, item: Any) -> None:
         if id(item) in self._seen:
@@ -84,13 +75,10 @@ class Mentions:
         if isinstance(item, types.FunctionType) and not released.is_ours(item.__globals__.get("__name__")):
             summary = bytecode.summarize(item.__code__)
             self.names |= summary.names
-            self.written |= summary.written
-            self.counted |= summary.counted
             code = item.__code__
             if id(item) in self._own and code.co_argcount and bytecode.uses_whole(code, code.co_varnames[0]):
                 self.names |= self._special
             if origins.is_users(item.__globals__):
-                self.looks_up_names |= not LOOKUPS.isdisjoint(summary.names | summary.variables)
                 self._pending += origins.closure_values(item)
                 for name in sorted(summary.variables & item.__globals__.keys()):
-                    self._member("", item.__globals__, name, is_users=True)
+                    self._member(None, item.__globals__, name)

@@ -7,6 +7,8 @@ Never edit them.
 
 from __future__ import annotations
 
+from typing import Any
+
 _MODULES = {
     "ArenaCollate": "_transport.collate",
     "Cache": "_cache.cache",
@@ -63,3 +65,12 @@ def module_of(code: type | object) -> str:
 def names_in(cls: type) -> list[str]:
     """The names that one of our classes counts as mentioning."""
     return _NAMES.get(cls.__qualname__, "").split()
+
+
+def without_our_layer(function: Any) -> Any:
+    """A dataset's method counts the same whether it was taken from the dataset or from its wrapper."""
+    return (
+        function.__wrapped__
+        if is_ours(type(function).__module__) and type(function).__name__ == "Forwarded"
+        else function
+    )

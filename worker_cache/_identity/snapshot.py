@@ -1,214 +1,381 @@
-"""A bounded look at an object's state, and a quick way to see that it still holds."""
+"""One look at all the state and code that decoding can reach, and a quick way to see that it still holds."""
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import ctypes
-import enum
+import dataclasses
 import functools
 import itertools
-import operator
+import time
 import types
-from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator
-from pathlib import PurePath
-from typing import Any
+from collections.abc import Callable, Collection, Container, Iterator
+from multiprocessing.managers import NamespaceProxy, ValueProxy  # type: ignore[attr-defined]
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 from xxhash import xxh3_64_intdigest
 
-from worker_cache._codec import arrays
 from worker_cache._codec.classes import attributes
-from worker_cache._identity import bytecode, origins, released
-from worker_cache._identity.generators import GENERATOR_TYPES
-from worker_cache._identity.mentions import Mentions
-from worker_cache._torch import tensors
+from worker_cache._identity import bytecode, generators, origins, patrol, released, roles, tables
+from worker_cache._identity.poll import Poll
+from worker_cache._identity.reached_code import ReachedCode
+from worker_cache._identity.roles import Role, joined
+from worker_cache._identity.tables import SCALARS, Table
 
-_SCALARS = (bool, int, float, complex, str, bytes, PurePath, enum.Enum, np.generic, range, slice, type, torch.dtype)
-_MOST_VALUES = 2000
-_MOST_ITEMS = 32
-#: A longer sequence is a table, such as files or labels, and not a setting, such as a size.
-_LONGEST_SETTING = 4
-_DEEPEST = 32
-_PROBES = 8
+#: A longer list or dict is a table, whose rows get no paths of their own.
+_LONGEST_LIST, _LONGEST_DICT = 32, 128
+_ROWS_PROBED = 4
+_MOST_UNREAD_VALUES = 500
+_CONTAINERS = (list, tuple, dict, set, frozenset)
+
+
+@dataclasses.dataclass
+class Reading:
+    """What one path holds."""
+
+    role: Role = Role.READ
+    #: A digest of its scalars, sizes, classes and code. Release 0.1.0 named folders after this, so it is fixed.
+    notes: int = 0
+    tables: list[Table] = dataclasses.field(default_factory=list)
+    #: Its containers and arrays of more than four items, of which that release hashed the contents instead.
+    collections: list[Any] = dataclasses.field(default_factory=list)
+    #: The label that the path starts at, if not at the dataset.
+    variable: str | None = None
+    is_empty: bool = True
+    is_shared: bool = False
+
+    @property
+    def digest(self) -> int:
+        digests = [table.digest for table in self.tables]
+        return xxh3_64_intdigest(ascii(digests).encode(), self.notes) if digests else self.notes
+
+    def matches(self, other: Reading) -> bool:
+        return (self.notes, self.tables) == (other.notes, other.tables) or self.digest == other.digest
+
+
+class _Value(NamedTuple):
+    path: str
+    value: Any
+    role: Role
+    variable: str | None = None
+    #: For an attribute, its name and its object.
+    name: str | None = None
+    holder: object = None
+
+    def holding(self, value: Any, name: str = "") -> _Value:
+        return _Value(joined(self.path, name), value, self.role, self.variable)
 
 
 class Snapshot:
-    """Paths are attribute names joined by dots. The items of a container belong to the container's path."""
+    code: ReachedCode
+    #: By the id of their source.
+    tables: dict[int, Table]
 
-    def __init__(self, root: object, find_mentions: Callable[[list[Any]], Mentions]) -> None:
-        #: A digest for each path. For tables it covers only a few items.
-        self.values: dict[str, int] = {}
-        self.tables: dict[str, list[Any]] = defaultdict(list)
-        self.generators: list[Any] = []
-        #: The path of each list of datasets, such as the members of a ConcatDataset, with a dot at its end.
-        self.in_parts: tuple[str, ...] = ()
-        self._code: list[Any] = []
-        self._shared: list[tuple[str, Any]] = []
-        self._views: list[Collection[Any]] = []
-        self._sized: list[Collection[Any]] = []
-        self._places: list[tuple[Any, Any]] = []
-        self._probes: list[Callable[[], object]] = []
+    def __init__(
+        self,
+        root: Callable[[], object],
+        find_code: Callable[[list[Any]], ReachedCode],
+        skipped: Container[str],
+        earlier: Snapshot | None,
+        seconds: float,
+    ) -> None:
+        """The `skipped` paths are left out. Reading tables that `earlier` has not read may take `seconds`."""
+        self.readings: dict[str, Reading] = {}
+        #: By path, the file that an open handle reads.
+        self.files: dict[str, str] = {}
+        self.generators = generators.Held()
+        self._root, self._skipped = root, skipped
+        self._counters = set() if earlier is None else earlier.code.counted - earlier.code.names
+        self._poll = Poll()
         self._seen: dict[int, object] = {}
-        self._walk([("", root)])
-        mentions = find_mentions(self._code)
-        self.variables = {label for label, *_ in mentions.variables}
-        self._places += [(namespace, name) for _, namespace, name in mentions.variables if name in namespace]
-        self._walk([(label, namespace.get(name)) for label, namespace, name in mentions.variables])
-        self.mentions = find_mentions(self._code)
-        # A shared value that decoding writes to is a counter, which other workers move at any time.
-        for path, shared in self._shared if "value" not in self.mentions.written else ():
-            self._probes.append(functools.partial(getattr, shared, "value"))
-            self._note(path, shared.value)
-        self._seen.clear()
-        self._items = list(self._polled_items())
-        self._polled = self._poll()
-
-    def _walk(self, roots: list[tuple[str, Any]]) -> None:
-        pending = deque((path, value, 0) for path, value in roots)
-        left = _MOST_VALUES
-        while pending and left:
-            path, value, depth = pending.popleft()
-            left -= not (isinstance(value, (dict, set)) and not value)  # each layer of a model has a dozen of those
-            if isinstance(value, _SCALARS):
-                self._note(path, hex(value) if type(value) is int else value[:4096] if type(value) is bytes else value)
-            elif isinstance(value, GENERATOR_TYPES):
-                self.generators.append(value)
-            elif origins.is_handle(value):
-                if isinstance(inner := origins.own_dict(value).get("_obj", value), ctypes._SimpleCData):
-                    self._shared.append((path, inner))
-            elif value is not None and id(value) not in self._seen and depth < _DEEPEST:
-                if not isinstance(value, tuple):
-                    self._seen[id(value)] = value
-                pending.extend((name, member, depth + 1) for name, member in self._open(path, value))
-
-    def _note(self, path: str, value: object) -> None:
-        self.values[path] = xxh3_64_intdigest(ascii(value).encode(), self.values.get(path, 0))
-
-    def _open(self, path: str, value: Any) -> list[tuple[str, Any]]:
-        """Note what `value` is, and return its members."""
-        if isinstance(value, (list, tuple, dict, set, frozenset)):
-            return [(path, item) for item in self._container(path, value)]
-        if hasattr(type(value), "__array__") or hasattr(type(value), "__arrow_c_stream__"):
-            self._array(path, value)
-            return []
-        if isinstance(value, types.MethodType):
-            return [(path, value.__func__), (path, value.__self__)]
-        if isinstance(value, functools.partial):
-            return [(path, value.func), (path, value.args), (path, value.keywords)]
-        if isinstance(value, types.FunctionType):
-            return self._function(path, value)
-        self._note(path, (type(value).__qualname__, isinstance(value, types.BuiltinFunctionType) and value.__name__))
-        if isinstance(value, types.ModuleType):
-            return []
-        self._code.append(type(value))
-        members, state = attributes(value), origins.own_dict(value)
-        if released.is_ours(type(value).__module__):
-            members = {name: state[name] for name in ("dataset", "transform") if name in state}
-        self._views.append(state.values())
-        self._sized.append(state)
-        self._places.extend((_Attributes(value), name) for name in members.keys() - state.keys())
-        return [(f"{path}.{name}".lstrip("."), member) for name, member in members.items()]
-
-    def _function(self, path: str, function: types.FunctionType) -> list[tuple[str, Any]]:
-        self._code.append(function)
-        summary = bytecode.summarize(function.__code__)
-        self._note(path, summary.digest)
-        members = [(path, function.__defaults__)]
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # not assigned yet
-                if name in summary.variables and origins.is_users(function.__globals__):
-                    members.append((f"{path}.<{name}>".lstrip("."), cell.cell_contents))
-                    self._places.append((_Attributes(cell), "cell_contents"))
-        return members
-
-    def _container(self, path: str, value: Any) -> list[Any]:
-        self._note(path, len(value))
-        if isinstance(value, (list, dict, set)) and (value or "._" not in f".{path}"):
-            self._sized.append(value)
-        first = next(iter(value.values() if isinstance(value, dict) else value), None)
-        if is_concatenation := len(value) > 1 and isinstance(first, Dataset):
-            self.in_parts += (f"{path}.",)
-        if isinstance(value, dict) and len(value) <= 4 * _MOST_ITEMS:
-            self._views += [value.values()] if value else []
-            return [*value.keys(), *value.values()]
-        if len(value) > _LONGEST_SETTING:
-            self.tables[path].append(value)
-        if isinstance(value, (set, frozenset)):
-            return sorted(map(ascii, value)) if len(value) <= _MOST_ITEMS else []
-        if isinstance(value, dict):
-            return list(itertools.islice(value.items(), _PROBES))
-        if len(value) <= _MOST_ITEMS or is_concatenation:
-            self._views += [value] if value and isinstance(value, list) else []
-            return list(value)
-        # A few items of a long list are enough to see it shuffled or resampled.
-        places = range(0, len(value), len(value) // (_PROBES // 2))
-        self._places.extend((value, place) for place in places)
-        return [value[place] for place in places]
-
-    def _array(self, path: str, value: Any) -> None:
-        """Arrays, tensors and data frames. No view of their memory is kept: a tensor's can be moved or freed."""
-        if torch.nn.parameter.is_lazy(value) or getattr(value, "is_nested", False) is True:
-            return
-        if origins.file_behind(value) is not None:
-            return
-        shape = tuple(getattr(value, "shape", ()))
-        self._note(path, shape)
-        if np.prod(shape) > _LONGEST_SETTING:
-            self.tables[path].append(value)
-        if isinstance(value, torch.Tensor):
-            if not value.is_inference():
-                self._probes.append(functools.partial(tensors.edit_count, value))
-                self._note(path, tensors.edit_count(value))
-            if value.is_cpu and value.layout is torch.strided and not value.is_quantized and not value.is_meta:
-                some = (
-                    value.detach()
-                    .as_subclass(torch.Tensor)[_spread(shape)]
-                    .clone(memory_format=torch.contiguous_format)
-                )
-                self._note(path, arrays.tensor_bytes(some)[0].tobytes())
-        elif type(value) is np.ndarray and not _is_borrowed(value):
-            steps = _spread(shape)
-            self._probes.append(lambda: value[steps].tobytes())
-            self._note(path, value[steps].tolist())
-        elif hasattr(manager := origins.own_dict(value).get("_mgr"), "blocks"):
-            # pandas replaces one or the other when a column is assigned.
-            self._places += [(_Attributes(value), "_mgr"), (_Attributes(manager), "blocks")]
-            some = value.iloc[_spread(shape[:1])[0]].to_numpy(object)
-            self._note(path, some[..., : 8 * _MOST_ITEMS].tolist())
-
-    def _poll(self) -> list[Any]:
-        return [*map(len, self._sized), *[probe() for probe in self._probes]]
-
-    def _polled_items(self) -> Iterator[Any]:
-        return itertools.chain(*self._views, itertools.starmap(operator.getitem, self._places))
+        self._functions_seen: set[types.FunctionType] = set()
+        self._code: dict[Any, None] = {}
+        self._instances: list[tuple[str, type]] = []
+        self._written: dict[str, Role] = {}
+        self._table_sources: list[_Value] = []
+        self._unread: list[_Value] = []
+        self.code = self._walk_what_is_read(find_code)
+        # The rest matters only if it is read in some way that the code does not show, so a glance will do.
+        self._walk([each._replace(role=Role.UNREAD, name=None) for each in self._unread], _MOST_UNREAD_VALUES)
+        self._settle_roles()
+        self.tables = self._read_tables({} if earlier is None else earlier.tables, time.monotonic() + seconds)
+        self._quick_tables, self.slow_tables = patrol.split_off_quick(self.tables.values())
+        del self._seen, self._unread, self._table_sources
 
     def holds(self) -> bool:
-        """Whether a new snapshot would find the same. False alarms are harmless."""
-        try:
-            return self._polled == self._poll() and all(map(operator.is_, self._polled_items(), self._items))
-        except (RuntimeError, LookupError, AttributeError, ValueError):  # changed under our hands
-            return False
+        """Whether a new snapshot would find the same, but for the slow tables. False alarms are harmless."""
+        for table in self._quick_tables:
+            if not table.check():
+                return False
+        return self._poll.holds() and self.code.poll.holds()
+
+    def _walk_what_is_read(self, find_code: Callable[[list[Any]], ReachedCode]) -> ReachedCode:
+        """Objects bring code, and code mentions more attributes and variables. Go on until neither grows."""
+        self.code = find_code([])
+        walked: set[tuple[str, int]] = set()
+        pending = [_Value("", self._root(), Role.READ)]
+        while True:
+            self._walk(pending)
+            self.code = find_code(list(self._code))
+            waiting, self._unread, pending = self._unread, [], []
+            for each in waiting:
+                is_read = roles.role_of_name(self.code, each.name or "") is Role.READ
+                (pending if is_read else self._unread).append(each)
+            for label, values in self.code.variables.items():
+                pending += [_Value(label, each, Role.READ, label) for each in values if (label, id(each)) not in walked]
+                walked.update((label, id(each)) for each in values)
+            if not pending:
+                self._unread = [
+                    each for each in self._unread if roles.role_of_name(self.code, each.name or "") is Role.UNREAD
+                ]
+                return self.code
+
+    def _walk(self, roots: list[_Value], most: int | None = None) -> None:
+        pending = collections.deque(roots)
+        for _ in itertools.repeat(None) if most is None else range(most):
+            if not pending:
+                return
+            item = pending.popleft()
+            if item.path in self._skipped:
+                continue
+            if item.name is not None and roles.role_of_name(self.code, item.name) is not Role.READ:
+                self._unread.append(item)
+            else:
+                pending.extend(self._look_at(item))
+
+    def _note(self, item: _Value, fact: object, *, is_empty: bool = False) -> Reading:
+        reading = self.readings.setdefault(item.path, Reading(item.role, variable=item.variable))
+        text = ascii(fact).replace("<class '__mp_main__.", "<class '__main__.")
+        reading.notes = xxh3_64_intdigest(text.encode(), reading.notes)
+        reading.role = min(reading.role, item.role)
+        reading.is_empty &= is_empty
+        return reading
+
+    def _look_at(self, item: _Value) -> list[_Value]:
+        """Note what a value is, and return its members."""
+        value, cls = item.value, type(item.value)
+        if value is None:
+            return []
+        if issubclass(cls, SCALARS):
+            self._note(item, hex(value) if cls is int else value)
+            if isinstance(value, type):
+                self._note_code(item, value)
+            return []
+        if issubclass(cls, generators.GENERATOR_TYPES):
+            self.generators.add(value, item.holder)
+            return []
+        if origins.is_handle(value):
+            return self._handle(item)
+        if id(value) in self._seen and cls is not types.FunctionType:
+            return []
+        if not issubclass(cls, tuple):
+            self._seen[id(value)] = value
+        if issubclass(cls, _CONTAINERS):
+            return self._container(item) + ([] if cls in _CONTAINERS else self._members(item))
+        if issubclass(cls, (np.ndarray, torch.Tensor)) or tables.is_frame(value):
+            self._array(item)
+            return []
+        if cls is types.MethodType:
+            return [item.holding(released.without_our_layer(value.__func__)), item.holding(value.__self__)]
+        if issubclass(cls, functools.partial):
+            return [item.holding(value.func), item.holding(value.args), item.holding(value.keywords)]
+        if cls is types.FunctionType:
+            return self._function(item)
+        self._note(item, (cls.__qualname__, isinstance(value, types.BuiltinFunctionType) and value.__name__))
+        if issubclass(cls, (types.ModuleType, types.BuiltinFunctionType)):
+            return []
+        if (functions := origins.functions_in(value)) and not origins.is_users_class(cls):
+            return [item.holding(origins.own_dict(value).get("__wrapped__") or functions)]
+        if not origins.is_users_class(cls) and not attributes(value):
+            self._table_sources.append(item)
+        return self._members(item)
+
+    def _note_code(self, item: _Value, code: Any) -> None:
+        # What a variable holds has been reached already, and by the rules for code that is only named.
+        if item.role is not Role.UNREAD and item.variable != item.path:
+            self._code[code] = None
+
+    def _members(self, item: _Value) -> list[_Value]:
+        value, cls, state = item.value, type(item.value), origins.own_dict(item.value)
+        if item.role is not Role.UNREAD:
+            self._code[cls] = None
+            self._instances.append((item.path, cls))
+        if origins.is_users_class(cls):
+            # IPython's autoreload gives old objects the new class. The root must not be kept alive.
+            self._poll.same(_class_of, self._root if value is self._root() else lambda: value)
+        names = ["dataset", "transform"] if released.is_ours(cls.__module__) else list(attributes(value))
+        watched = [name for name in names if name in state and not self._is_left_out(item.path, name)]
+        if len(watched) == len(state):
+            self._poll.items(state.values())
+        else:
+            self._poll.size(state)
+            for name in watched:
+                self._poll.same(state.get, name)
+        members = attributes(value)
+        for name in members.keys() - state.keys():
+            members[name] = self._poll.same(getattr, value, name)
+        names = [name for name in names if not _repeats_the_default(cls, name, members.get(name))]
+        return [item.holding(members.get(name), str(name))._replace(name=str(name), holder=value) for name in names]
+
+    def _is_left_out(self, path: str, name: str) -> bool:
+        """What decoding writes for every sample is not polled, or each would cost a new snapshot."""
+        return joined(path, str(name)) in self._skipped or name in self._counters
+
+    def _function(self, item: _Value) -> list[_Value]:
+        function = item.value
+        if released.is_ours(function.__globals__.get("__name__")):
+            self._note(item, function.__qualname__)
+            return []
+        self._note_code(item, function)
+        summary = bytecode.summarize(function.__code__)
+        self._note(item, summary.digest)
+        # A function that a second path leads to is noted there too, but its closure, which may hold it, is not.
+        if function in self._functions_seen:
+            return []
+        self._functions_seen.add(function)
+        members = [item.holding(function.__defaults__), item.holding(function.__kwdefaults__)]
+        if not origins.is_users(function.__globals__):
+            return [members[0], item.holding(vars(function).get("__wrapped__"))]
+        self._poll.same(getattr, function, "__defaults__")
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if name in summary.variables and joined(item.path, f"<{name}>") not in self._skipped:
+                members.append(item.holding(self._poll.same(_contents_of, cell), f"<{name}>"))
+        self._written.update(
+            (joined(item.path, path), role) for path, role in roles.written_in_closure(function).items()
+        )
+        return members
+
+    def _container(self, item: _Value) -> list[_Value]:
+        value = item.value
+        # The methods of the base class, because those of a subclass are the user's code.
+        base: Any = next(base for base in _CONTAINERS if isinstance(value, base))
+        size = base.__len__(value)
+        rows = dict.values(value) if base is dict else value
+        first = list(itertools.islice(rows if base is dict else base.__iter__(value), _ROWS_PROBED))
+        is_concatenation = bool(first) and isinstance(first[0], torch.utils.data.Dataset)
+        is_small = size <= (_LONGEST_DICT if base is dict else _LONGEST_LIST) or is_concatenation
+        reading = self._note(item, size, is_empty=not size)
+        if size > 4 and not (base is dict and is_small):
+            reading.collections.append(value)
+        if not is_small:
+            self._table(item, first)
+            return []
+        if base is dict:
+            self._poll.items(dict.keys(value))
+            self._poll.items(rows)
+            return [item.holding(each) for each in (*dict.keys(value), *rows)]
+        if base in (list, set):
+            self._poll.items(value if type(value) is base else _BaseView(base, value))
+        items = list(base.__iter__(value))
+        return [item.holding(each) for each in (sorted(map(ascii, items)) if base in (set, frozenset) else items)]
+
+    def _table(self, item: _Value, first_rows: list[Any]) -> None:
+        self._table_sources.append(item)
+        # The types of a few rows show a change such as from 1 to 1.0, which comparing them would miss.
+        self._note(item, [type(row).__qualname__ for row in first_rows])
+        if type(item.value) is list:
+            self._poll.same(list.__getitem__, item.value, 0)
+        for row in first_rows:
+            if isinstance(row, types.FunctionType) or attributes(row):
+                self._note_code(item._replace(variable=None), row if isinstance(row, types.FunctionType) else type(row))
+
+    def _array(self, item: _Value) -> None:
+        value = item.value
+        if torch.nn.parameter.is_lazy(value) or (getattr(type(value), "is_nested", None) and value.is_nested):
+            return
+        reading = self._note(item, tuple(value.shape), is_empty=0 in value.shape)
+        if np.prod(value.shape) > 4:
+            reading.collections.append(value)
+        self._table_sources.append(item)
+
+    def _handle(self, item: _Value) -> list[_Value]:
+        """Of all handles, only shared memory holds state. An open file stands for its name."""
+        state = origins.own_dict(item.value)
+        inner = state.get("_obj", state.get("_buf", item.value))
+        if isinstance(inner, ctypes._SimpleCData):
+            self._note(item, self._poll.equal(getattr, inner, "value")).is_shared = True
+        elif isinstance(inner, (ctypes.Array, ctypes.Structure, memoryview, ValueProxy, NamespaceProxy)):
+            self._note(item, type(inner).__qualname__).is_shared = True
+            self._table_sources.append(item.holding(inner))
+        elif "shm" in state:
+            return [item.holding(state["shm"])]
+        elif item.role is Role.READ and (name := origins.file_behind(item.value)) is not None:
+            self.files.setdefault(item.path, name)
+        return []
+
+    def _settle_roles(self) -> None:
+        written = self._written
+        written.update(roles.written_variables(self.code))
+        in_instances = functools.cache(functools.partial(roles.written_in_instances, self.code))
+        for path, cls in self._instances:
+            written.update((joined(path, inner), role) for inner, role in in_instances(cls).items())
+        # A write inside a table or a shared value is an edit of the whole.
+        wholes = {item.path for item in self._table_sources} | {p for p, r in self.readings.items() if r.is_shared}
+        for path, role in list(written.items()):
+            for whole in wholes.intersection(_prefixes(path)[:-1]):
+                written[whole] = max(role, Role.EDITED)
+        for path, reading in self.readings.items():
+            reading.role = max(reading.role, self.written_role(path))
+
+    def written_role(self, path: str) -> Role:
+        return max((self._written.get(each, Role.READ) for each in _prefixes(path)), default=Role.READ)
+
+    def _read_tables(self, earlier: dict[int, Table], deadline: float) -> dict[int, Table]:
+        hasher = tables.RowHasher(self._ignored_in_rows)
+        found: dict[int, Table] = {}
+        for item in self._table_sources:
+            reading = self.readings[item.path]
+            if reading.role is Role.UNREAD:
+                continue
+            marks = self._poll.equal(tables.marks_of, item.value) if tables.marks_of(item.value) else ()
+            table = earlier.get(id(item.value))
+            if table is None or table.is_stale or table.marks != marks:
+                table = tables.table_of(item.value, hasher, deadline)
+            table.is_shared = tables.is_shared(item.value)
+            found[id(item.value)] = table
+            reading.tables.append(table)
+            reading.is_shared |= table.is_shared
+        return found
+
+    def _ignored_in_rows(self, cls: type) -> set[str]:
+        written = {path.partition(".")[0] for path in roles.written_in_instances(self.code, cls)}
+        return written | (self.code.counted - self.code.names)
 
 
-def _spread(shape: tuple[int, ...]) -> tuple[Any, ...]:
-    """An index that picks all of a short array, and a few elements from all over a long one."""
-    counts = [_MOST_ITEMS if len(shape) == 1 else _PROBES, *[2] * len(shape)]
-    return (*(slice(None, None, max(size // count, 1)) for size, count in zip(shape, counts, strict=False)), ...)
+def _prefixes(path: str) -> list[str]:
+    return list(itertools.accumulate(path.split("."), joined))
 
 
-class _Attributes:
-    def __init__(self, owner: object) -> None:
-        self.owner = owner
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self.owner, name)
+def _repeats_the_default(cls: type, name: str, value: object) -> bool:
+    """Setting an attribute to what its class already has changes nothing."""
+    default = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+    return type(value) in (bool, int, float, str) and type(default) is type(value) and default == value
 
 
-def _is_borrowed(array: Any) -> bool:
-    """Whether its memory belongs to something that may share it with other processes, or free it."""
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return array is not None
+def _class_of(reference: Callable[[], object]) -> type:
+    return type(reference())
+
+
+def _contents_of(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return None
+
+
+class _BaseView(Collection[Any]):
+    """The items of a subclass of list or set, without calling its own methods."""
+
+    def __init__(self, base: Any, container: Any) -> None:
+        self._base, self._container = base, container
+
+    def __len__(self) -> int:
+        return int(self._base.__len__(self._container))
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._base.__iter__(self._container)
+
+    def __contains__(self, item: object) -> bool:
+        return bool(self._base.__contains__(self._container, item))

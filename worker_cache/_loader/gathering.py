@@ -62,7 +62,7 @@ class CacheSource:
             raise StopIteration
         if not self._attempts.is_due():
             return None
-        reader = self._route.open(self._loader, upcoming[0], may_check=self._order.position == 0)
+        reader = self._route.open(self._loader, upcoming[0], is_first=self._order.position == 0)
         batch = None if reader is None else self._read(reader, upcoming[0])
         self._attempts.note(worked=batch is not None)
         if reader is not None and batch is not None:

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from worker_cache._cache.fetch import fetcher_of
 from worker_cache._cache.gather import Gather
-from worker_cache._cache.trust import Verdict
+from worker_cache._cache.policy import Verdict
 from worker_cache._datasets.jobs import WorkerSetup, run_one
 from worker_cache._datasets.view import CacheView, view_of
 from worker_cache._disk.folder import Folder
@@ -53,34 +53,42 @@ class Route:
     def __reduce__(self) -> tuple[Any, ...]:
         return Route, ()
 
-    def open(self, loader: DataLoader[Any], first: Indices, *, may_check: bool = True) -> Reader | None:
-        """A reader, if the cache is trusted, or if the batch `first` is stored and a check can be made now."""
+    def open(self, loader: DataLoader[Any], indices: Indices, *, is_first: bool = True) -> Reader | None:
+        """A reader, if the cache is trusted, or if this is an epoch's first batch, is stored, and passes a check."""
         view = _gatherable_view(loader)
-        folder = None if view is None else view.cache.location.folder()
-        if view is None or folder is None:
+        if view is None:
             return None
-        if not self._is_trusted(loader, view, folder):
-            if not may_check or not _is_stored(view, folder, as_list(first)):
-                return None
+        if is_first:
+            view.source.watch.begin_epoch()
+        folder = self._trusted_folder(loader, view)
+        if folder is None and is_first and self._is_worth_checking(loader, view, as_list(indices)):
             self._check(loader, view)
-            folder = view.cache.location.folder()
-            if folder is None or not self._is_trusted(loader, view, folder):
-                return None
+            folder = self._trusted_folder(loader, view)
+        if folder is None:
+            return None
         settings = (loader.num_workers > 0, loaders.collate_rules())
         if self._gather is None or self._gather[0] != settings:
             self._gather = (settings, Gather(as_worker=loader.num_workers > 0))
         return Reader(view, folder, self._gather[1])
 
-    def _is_trusted(self, loader: DataLoader[Any], view: CacheView, folder: Folder) -> bool:
-        if loader.worker_init_fn is not None and loader.num_workers:
-            return self._approved == (folder.generation, view.source.watch.changes(), loader.worker_init_fn)
-        access = view.cache.trust.known(view.source)
-        return access is not None and access.verdict == Verdict.SETTLED
+    def _trusted_folder(self, loader: DataLoader[Any], view: CacheView) -> Folder | None:
+        if not _has_worker_init(loader):
+            access = view.cache.trust.known(view.source)
+            return access.folder if access is not None and access.verdict is Verdict.SETTLED else None
+        folder = view.cache.location.folder()
+        wanted = (None if folder is None else folder.generation, view.source.watch.state(), loader.worker_init_fn)
+        return folder if self._approved == wanted else None
+
+    @staticmethod
+    def _is_worth_checking(loader: DataLoader[Any], view: CacheView, batch: list[Any]) -> bool:
+        if not _has_worker_init(loader) and view.cache.trust.known(view.source) is None:
+            return False
+        folder = view.cache.location.folder()
+        with contextlib.suppress(Exception):  # a bad index is for a worker to raise, in its turn
+            return folder is not None and None not in fetcher_of(folder).fetch(view.keyed(batch)[0]).records
+        return False
 
     def _check(self, loader: DataLoader[Any], view: CacheView) -> None:
-        access = view.cache.trust.known(view.source)
-        if access is not None and access.verdict == Verdict.REJECTED:
-            return
         setup = WorkerSetup(loader.num_workers, loader.worker_init_fn, loader.multiprocessing_context)
         try:
             generation = run_one(view, setup, _trusted_generation)
@@ -88,13 +96,12 @@ class Route:
             raise
         except Exception:  # the loader's own workers will meet it too, and raise it where torch would
             return
-        self._approved = (generation, view.source.watch.changes(), loader.worker_init_fn)
+        self._approved = (generation, view.source.watch.state(), loader.worker_init_fn)
 
 
-def _is_stored(view: CacheView, folder: Folder, batch: list[Any]) -> bool:
-    with contextlib.suppress(Exception):  # a bad index is for a worker to raise, in its turn
-        return None not in fetcher_of(folder).fetch(view.keyed(batch)[0]).records
-    return False
+def _has_worker_init(loader: DataLoader[Any]) -> bool:
+    """Then only a worker knows what state the dataset is read in."""
+    return loader.worker_init_fn is not None and loader.num_workers > 0
 
 
 class Reader:

@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from worker_cache._cache.cache import FAULTS, Cache, pack_sample
+from worker_cache._cache.cache import Cache, pack_sample
+from worker_cache._cache.location import FAULTS
 from worker_cache._cache.shared_state import PassPlan
 from worker_cache._cache.source import Source
-from worker_cache._cache.trust import state_of
+from worker_cache._cache.trust import SHARED_PIPE
 from worker_cache._disk import folder as folders
 from worker_cache._disk import recordings
 from worker_cache._disk.folder import Folder
 from worker_cache._disk.recordings import Ending, Shard
-from worker_cache._errors import CacheError, CacheWarning, UncacheableError
+from worker_cache._errors import CacheError, CacheWarning, StaleCacheWarning, UncacheableError
 from worker_cache._identity import generators
 from worker_cache._identity.keys import named_key
 from worker_cache._streams.planning import END, Planner, note_agreement, open_live
@@ -41,7 +42,8 @@ class Pass:
             RecordingReader(cache),
         )
         self._source, self._start, self._shard = source, start, shard
-        self._state = state_of(source, self._location)
+        source.watch.begin_epoch()
+        self._state = source.watch.state()
         self._files = source.stamp(None)
         self._live: Iterator[Any] | None = None
         self._location.folder()
@@ -87,8 +89,11 @@ class Pass:
     @contextlib.contextmanager
     def _new_recording(self) -> Iterator[Folder | None]:
         """An empty recording that nobody else writes to, if one can be had."""
-        home = self._location.folder()
-        if home is None or home.locks is None or not self._plan.may_record:
+        home, shares_a_pipe = self._location.folder(), self._source.watch.handles.shares_a_pipe()
+        if shares_a_pipe:
+            consequence = "Workers record nothing, and their samples may be wrong."
+            self._shared.warn("pipe", CacheWarning, SHARED_PIPE.format(name=self._source.name, consequence=consequence))
+        if home is None or home.locks is None or shares_a_pipe or not self._plan.may_record:
             yield None
             return
         with home.locks.keeping(folders.entry_lock(named_key(self._shard.name.encode()))) as held:
@@ -118,12 +123,20 @@ class Pass:
                 self._shared.count(0, 1)
                 yield sample
             mark = recordings.end_mark(
-                self._location.manifest.seed, Ending(self._pass_id, count, self._state.read, self._files)
+                self._location.manifest.seed, Ending(self._pass_id, count, self._state.changes, self._files)
             )
             if folder is not None and self._write(folder, recordings.END, mark):
                 note_agreement(self._shared, self._pass_id, self._state)
 
     def _write(self, folder: Folder, key: int | bytes, raw: bytearray) -> bool:
+        state = self._source.watch.state()
+        if state.changes != self._state.changes:
+            message = (
+                f"{self._source.name} reads {state.names or 'state'}, which changed during a pass, "
+                "so that pass is not recorded."
+            )
+            self._shared.warn("changed", StaleCacheWarning, message)
+            return False
         written = self._cache.write(folder, key, raw, used=lambda: folders.size_of(folder.path.parent))
         if not written and "full" in self._shared.facts.warned:
             with self._shared.editing() as facts:

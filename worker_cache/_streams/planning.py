@@ -8,15 +8,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from worker_cache._cache.cache import Cache
-from worker_cache._cache.decoder import CHECK_BUDGET
 from worker_cache._cache.shared_state import SharedState
 from worker_cache._cache.source import Source
-from worker_cache._cache.trust import State
 from worker_cache._codec.compare import difference
 from worker_cache._disk import recordings
 from worker_cache._disk.recordings import Shard
 from worker_cache._errors import CacheError, StaleCacheWarning
 from worker_cache._identity import generators
+from worker_cache._identity.watch import State
 from worker_cache._streams.reading import RecordingReader, content_of, ending_of
 
 
@@ -34,7 +33,7 @@ _CHECKS = 2
 
 
 def open_live(source: Source, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    return itertools.chain(source.watch.decoding(start), [END])
+    return itertools.chain(source.watch.decoding(start)[0], [END])
 
 
 def note_agreement(shared: SharedState, pass_id: int, state: State) -> None:
@@ -67,15 +66,15 @@ class Planner:
                 "source", StaleCacheWarning, f"A source file of {self._source.name} has changed. It is recorded again."
             )
             return RECORD
-        if endings[0].state != state.read:  # a few samples cannot show that it was not lengthened or filtered
+        # A few samples cannot show that a changed stream was not lengthened or filtered.
+        if endings[0].state not in (state.changes, state.released or state.changes):
             self._warn_stale("stale", f"reads {state.names or 'state'}, which has changed, so it is recorded again")
             return RECORD
-        if (pass_id, state[:2]) in self._shared.facts.trusted_recordings or not (options.spot_check or state.read):
+        if (pass_id, state[:2]) in self._shared.facts.trusted_recordings or not options.spot_check:
             return Plan(pass_id)
-        if self._shared.facts.check_decodes + _CHECKS > CHECK_BUDGET:
-            if not (options.spot_check and state.read):
-                return Plan(pass_id) if state.read or state.unread else RECORD
-            self._warn_stale("changed", f"keeps changing ({state.names}), and its checks are used up, so it runs live")
+        if self._cache.decoder.checks_left() < _CHECKS:
+            return Plan(pass_id) if state.changes or state.doubts else RECORD
+        if self._source.watch.handles.shares_a_pipe():
             return LIVE
         if self._agrees(pass_id):
             note_agreement(self._shared, pass_id, state)

@@ -9,8 +9,9 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from worker_cache._cache.cache import FAULTS, Cache
+from worker_cache._cache.cache import Cache
 from worker_cache._cache.fetch import fetcher_of
+from worker_cache._cache.location import FAULTS
 from worker_cache._codec.deserialize import deserialize
 from worker_cache._codec.serialize import serialize
 from worker_cache._disk import recordings

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from worker_cache._cache import shared_state
 from worker_cache._errors import LoaderError
+from worker_cache._system.offsets import separate_offsets
 from worker_cache._system.semaphores import unlink_semaphores
 from worker_cache._torch import loaders
 from worker_cache._transport import failures
@@ -54,6 +55,7 @@ class Workers:
         self._processes: list[BaseProcess] = []
         self._inbox: Inbox | None = None
         self._semaphores_have_names = False
+        self._offsets = separate_offsets()
 
     def __iter__(self) -> Iterator[Any]:
         if self._processes and self._loader.persistent_workers:
