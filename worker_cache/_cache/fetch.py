@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
 from worker_cache._cache.back_off import BackOff
 from worker_cache._codec.columns import Bodies, MappedBodies, SeparateBodies
@@ -30,7 +28,7 @@ class Alike(NamedTuple):
 
     layout: bytes
     bodies: Bodies
-    #: Starts with the first body.
+    #: A body of this layout.
     example: memoryview
 
 
@@ -53,30 +51,31 @@ class Fetched(NamedTuple):
 
 
 class _Checksummed:
-    """Which records of one revision of a mapped file have passed their checksum, so that later epochs can skip it."""
+    """Where the records of one layout are that have passed their checksum, in one revision of a mapped file."""
 
-    def __init__(self, revision: Hashable = None) -> None:
-        self.revision = revision
-        self._marks: Positions = np.zeros(0, np.int64)
+    def __init__(self, revision: Hashable, data: NDArray[np.uint8], first: Record) -> None:
+        self.revision, self._data, self.first = revision, data, first
+        #: A start and a length for each key. The length is 0 until the record has been checked.
+        self._extents: Positions = np.zeros((0, 2), np.int64)
 
-    @staticmethod
-    def marks_of(block: Block, layout: bytes) -> Positions:
-        """A number for each record that stands for its place in the file and for its layout."""
-        return block.starts ^ (block.lengths << 32) ^ (xxh3_64_intdigest(layout) >> 1)
-
-    def lacks(self, keys: Positions, marks: Positions) -> NDArray[np.bool_]:
+    def block(self, keys: Positions) -> Block | None:
+        """None unless every one of these records has been checked."""
         try:
-            unknown: NDArray[np.bool_] = self._marks.take(keys) != marks
+            extents = self._extents.take(keys, axis=0)
         except IndexError:
-            grown = np.zeros(2 * int(keys.max()) + 1, np.int64)
-            grown[: len(self._marks)] = self._marks
-            self._marks = grown
-            unknown = grown.take(keys) != marks
-        return unknown
+            return None
+        lengths = extents[:, 1]
+        return Block(self._data, extents[:, 0], lengths) if np.count_nonzero(lengths) == len(keys) else None
 
-    def add(self, keys: Positions, marks: Positions) -> None:
-        with contextlib.suppress(IndexError):  # another thread has just put a shorter table in its place
-            self._marks[keys] = marks
+    def add(self, keys: Positions, block: Block) -> None:
+        extents, needed = self._extents, int(keys.max()) + 1
+        if needed > len(extents):
+            grown = np.zeros((2 * needed, 2), np.int64)
+            grown[: len(extents)] = extents
+            extents = self._extents = grown
+        # The length comes last, because another thread takes it for the sign that the start is there.
+        extents[keys, 0] = block.starts
+        extents[keys, 1] = block.lengths
 
 
 class Fetcher:
@@ -87,7 +86,7 @@ class Fetcher:
         #: Whether the last batch had to come from the disk, and not from the page cache.
         self.is_cold = True
         self._blocks = BackOff()
-        self._checksummed = _Checksummed()
+        self._checksummed: _Checksummed | None = None
 
     def fetch(self, keys: Keys, stamps: list[int] | None = None, build: Builder | None = None) -> Fetched:
         """The records that are whole and, if `stamps` are given, that have these stamps.
@@ -100,10 +99,17 @@ class Fetcher:
         # Asking costs a system call for each record, so it is done only while reads really reach the disk.
         if self.is_cold:
             self._store.will_need(as_list(keys))
-        built = None
-        if build is not None and isinstance(keys, np.ndarray) and self._blocks.is_due():
-            built = self._as_a_block(keys, stamps, build, before)
-        fetched = self._one_by_one(as_list(keys), stamps, build) if built is None else Fetched(built, [], {})
+        if build is not None and isinstance(keys, np.ndarray):
+            revision, known = self._store.revision(), self._checksummed
+            if known is not None and known.revision == revision and (block := known.block(keys)) is not None:
+                built = _built_from_block(block, known.first, stamps, build)
+                # If that had to read from the disk, these are no longer the bytes that were checked.
+                if not self._note_disk_reads(before) and built is not None:
+                    return Fetched(built, [], {})
+            if self._blocks.is_due() and (built := self._as_a_block(keys, stamps, build, revision)) is not None:
+                self._note_disk_reads(before)
+                return Fetched(built, [], {})
+        fetched = self._one_by_one(as_list(keys), stamps, build)
         self._note_disk_reads(before)
         return fetched
 
@@ -113,11 +119,12 @@ class Fetcher:
         self._store.will_need(keys)
         self._note_disk_reads(before)
 
-    def _note_disk_reads(self, before: int) -> None:
-        self.is_cold = limits.blocks_read() > before
-        if self.is_cold:
+    def _note_disk_reads(self, before: int) -> bool:
+        is_cold = self.is_cold = limits.blocks_read() > before
+        if is_cold:
             # Pages have been dropped from memory, and what comes back from the disk may not be what was checked.
-            self._checksummed = _Checksummed()
+            self._checksummed = None
+        return is_cold
 
     def _one_by_one(self, keys: Sequence[Key], stamps: list[int] | None, build: Builder | None) -> Fetched:
         records: list[Record | None] = [None] * len(keys)
@@ -137,52 +144,30 @@ class Fetcher:
                 problems[place] = Outdated(was_tracked=bool(found.stamp))
         return Fetched(None if build is None else _built_from(records, build), records, problems)
 
-    def _as_a_block(self, keys: Positions, stamps: list[int] | None, build: Builder, blocks_before: int) -> Any:
+    def _as_a_block(self, keys: Positions, stamps: list[int] | None, build: Builder, revision: Hashable) -> Any:
         """Build from the records where they lie. None if they must be read one by one, which finds what is wrong."""
         block = self._store.read_block(keys)
-        if block is None:
-            return None
-        start = int(block.starts[0])
-        first = block.data.data[start : start + int(block.lengths[0])]
-        layout = record.unchecked_layout(first)
         try:
-            skipped = self._check(block, keys, layout)
-            if stamps is not None and record.stamps_in(block) != stamps:
+            if block is None:
                 return None
-            built = build(Alike(layout, MappedBodies(block.data, block.starts), first))
-            if skipped and limits.blocks_read() > blocks_before:
-                self._check(block._replace(revision=None), keys, layout)
+            first = record.parse_alike(block, keys, self._seed)
         except DamageError:
             return None
-        except _Unlike:
-            built = None
+        if first is not None and revision is not None:
+            known = self._checksummed
+            if known is None or known.revision != revision:
+                known = self._checksummed = _Checksummed(revision, block.data, first)
+            if known.first.layout == first.layout:
+                known.add(keys, block)
+        built = None if first is None else _built_from_block(block, first, stamps, build)
         self._blocks.note(worked=built is not None)
         return built
 
-    def _check(self, block: Block, keys: Positions, layout: bytes) -> bool:
-        """Checksum the records that need it, and say whether any did not. Raises DamageError or _Unlike."""
-        if block.revision is None:
-            self._require_alike(block, keys, layout)
-            return False
-        known = self._checksummed
-        if known.revision != block.revision:
-            known = self._checksummed = _Checksummed(block.revision)
-        marks = known.marks_of(block, layout)
-        new = known.lacks(keys, marks)
-        if not new.any():
-            return True
-        self._require_alike(Block(block.data, block.starts[new], block.lengths[new]), keys[new], layout)
-        known.add(keys, marks)
-        return not new.all()
 
-    def _require_alike(self, block: Block, keys: Positions, layout: bytes) -> None:
-        first = record.parse_alike(block, keys, self._seed)
-        if first is None or first.layout != layout:
-            raise _Unlike
-
-
-class _Unlike(Exception):
-    """The records of a block are whole, but are compressed or differ in layout."""
+def _built_from_block(block: Block, example: Record, stamps: list[int] | None, build: Builder) -> Any:
+    if stamps is not None and record.stamps_in(block) != stamps:
+        return None
+    return build(Alike(example.layout, MappedBodies(block.data, block.starts), example.stored))
 
 
 def _built_from(records: list[Record | None], build: Builder) -> Any:

@@ -100,14 +100,6 @@ def parse(raw: memoryview, key: Key, seed: int) -> Record:
     return _new(Record, (raw[stored:label].tobytes(), raw[:stored], size, method, stamp, writer, index))
 
 
-def unchecked_layout(raw: memoryview) -> bytes:
-    """The layout that a record claims to have. For a damaged record it is some other bytes of the record."""
-    if len(raw) < FOOTER.size:
-        return b""
-    *_, stored, layout_size, _, _, _ = FOOTER.unpack_from(raw, len(raw) - FOOTER.size)
-    return raw[stored : stored + layout_size].tobytes()
-
-
 def stamps_in(block: Block) -> list[int]:
     """The stamp of each record, once they have been checked."""
     places = block.starts + block.lengths - FOOTER.size + _STAMP_OFFSET
@@ -117,7 +109,7 @@ def stamps_in(block: Block) -> list[int]:
 
 def parse_alike(block: Block, keys: NDArray[np.int64], seed: int) -> Record | None:
     """`parse` for many records at once. Returns the first, or None unless all have its layout and no compression."""
-    data, starts, lengths, _ = block
+    data, starts, lengths = block
     if ((starts < 0) | (lengths < FOOTER.size) | (lengths > len(data)) | (starts > len(data) - lengths)).any():
         raise DamageError("a record is cut short")
     view, ends = data.data, starts + lengths

@@ -38,18 +38,19 @@ class Mentions:
         members = [] if method is None else [*_members(method[0]), ("", method[1])]
         self._own = {id(inspect.unwrap(each)) for _, member in members for each in origins.functions_in(member)}
         self._special = {name for name, member in members if name[:2] == "__" and origins.functions_in(member)} - IDLE
-        #: The classes and modules in which a mentioned name may be found, in the order in which they were met.
-        self._holders: dict[Any, None] = {}
+        #: The classes and modules in which a mentioned name may be found, with the names taken from each so far.
+        self._holders: dict[Any, set[str]] = {}
         self._seen: dict[int, object] = {}
         self._pending = [*code, *(method or ())]
         while self._pending:
             while self._pending:
                 self._visit(self._pending.pop())
             for holder in list(self._holders):
-                for name in sorted(self._wanted_from(holder)):
+                for name in sorted(self._wanted_from(holder) - self._holders[holder]):
+                    self._holders[holder].add(name)
                     self._member(holder, vars(holder), name)
 
-    def _wanted_from(self, holder: Any) -> Iterable[str]:
+    def _wanted_from(self, holder: Any) -> set[str]:
         return self.names.intersection(vars(holder))
 
     def _member(self, holder: Any, namespace: Mapping[str, Any], name: str) -> None:
@@ -67,9 +68,10 @@ class Mentions:
                 if released.is_ours(base.__module__):
                     self.names.update(released.names_in(base))
                 else:
-                    self._holders[base] = None
+                    self._holders.setdefault(base, set())
         elif isinstance(item, types.ModuleType):
-            self._holders.update({item: None} if origins.is_users(vars(item)) else {})
+            if origins.is_users(vars(item)):
+                self._holders.setdefault(item, set())
         elif callable(item) and "__wrapped__" in origins.own_dict(item):
             self._pending.append(item.__wrapped__)
         if isinstance(item, types.FunctionType) and not released.is_ours(item.__globals__.get("__name__")):

@@ -47,6 +47,11 @@ class Poll:
         self._probed.append(probe(*arguments))
         return self._probed[-1]
 
+    def include(self, other: Poll) -> None:
+        """Poll the other's places too, which is quicker than polling both."""
+        for name, places in vars(other).items():
+            vars(self)[name] += places
+
     def holds(self) -> bool:
         try:
             return (

@@ -7,7 +7,7 @@ import collections
 import inspect
 import sys
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from worker_cache._identity import bytecode, origins, released
@@ -34,12 +34,12 @@ class ReachedCode(Mentions):
         self.counted: set[str] = set()
         #: Whether the user's code can get to a name that it does not spell out.
         self.looks_up_names = False
-        self._noted: set[tuple[int, str]] = set()
+        self._globals_noted: set[tuple[int, str]] = set()
         self._has_instances = {base for each in code if isinstance(each, type) for base in each.__mro__}
         self._root_classes = set() if method is None else set(method[0].__mro__)
         super().__init__(code, (), method)
 
-    def _wanted_from(self, holder: Any) -> Iterable[str]:
+    def _wanted_from(self, holder: Any) -> set[str]:
         wanted = self.names if holder in self._root_classes or not isinstance(holder, type) else self.names | _IMPLICIT
         is_constructed = isinstance(holder, type) and holder not in self._has_instances
         if is_constructed and origins.is_users_class(holder):
@@ -47,9 +47,10 @@ class ReachedCode(Mentions):
         return wanted.intersection(vars(holder))
 
     def _member(self, holder: Any, namespace: Mapping[str, Any], name: str) -> None:
-        if (id(namespace if holder is None else holder), name) in self._noted:
-            return
-        self._noted.add((id(namespace if holder is None else holder), name))
+        if holder is None:
+            if (id(namespace), name) in self._globals_noted:
+                return
+            self._globals_noted.add((id(namespace), name))
         is_users = not isinstance(holder, type) or origins.is_users_class(holder)
         if is_users or name in ENTRY_POINTS:
             value = self.poll.same(namespace.get, name)

@@ -102,6 +102,7 @@ class Snapshot:
         self._settle_roles()
         self.tables = self._read_tables({} if earlier is None else earlier.tables, time.monotonic() + seconds)
         self._quick_tables, self.slow_tables = patrol.split_off_quick(self.tables.values())
+        self._poll.include(self.code.poll)
         del self._seen, self._unread, self._table_sources
 
     def holds(self) -> bool:
@@ -109,7 +110,7 @@ class Snapshot:
         for table in self._quick_tables:
             if not table.check():
                 return False
-        return self._poll.holds() and self.code.poll.holds()
+        return self._poll.holds()
 
     def _walk_what_is_read(self, find_code: Callable[[list[Any]], ReachedCode]) -> ReachedCode:
         """Objects bring code, and code mentions more attributes and variables. Go on until neither grows."""

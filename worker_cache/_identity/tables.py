@@ -28,6 +28,8 @@ SCALARS = (bool, int, float, complex, str, bytes, PurePath, enum.Enum, np.generi
 
 _ROWS_IN_A_PART = 256
 _BYTES_IN_A_PART = 4 << 20
+#: Up to this size, copying an array's bytes is quicker than making a view of them.
+_SMALL_ARRAY = 16 << 10
 #: A mapped file that is larger than this is source data, and is not read just to be watched.
 _LARGEST_MAPPING = 1 << 20
 
@@ -252,5 +254,7 @@ def _array_digest(array: Any, hasher: RowHasher) -> object:
             return str(array.dtype), *array.shape, xxh3_64_intdigest(arrays.tensor_bytes(array.contiguous())[0].data)
     if array.dtype.hasobject:
         return hasher.digest(array.tolist())
+    if array.nbytes <= _SMALL_ARRAY:
+        return array.dtype.str, *array.shape, xxh3_64_intdigest(array.tobytes())
     contiguous = np.ascontiguousarray(array).reshape(-1)
-    return array.dtype.str, *array.shape, xxh3_64_intdigest(contiguous.view(np.uint8).data if array.nbytes else b"")
+    return array.dtype.str, *array.shape, xxh3_64_intdigest(contiguous.view(np.uint8).data)

@@ -186,7 +186,8 @@ class Watch(ForkAware):
         state, found = self._current(), self._found
         result = self._decodes.run(self._decode, function, arguments, is_first)
         self._patrol.check_small()
-        self._current()
+        if self._patrol.has_news:
+            self._current()
         if found.digest and found.digest not in self._found.remembered:
             self._note_memos(found.digest)
         return result, state if self._found.edition == found.edition and found.state is state else None

@@ -207,6 +207,9 @@ class LmdbStore(ForkAware):
 
         return self._transact(copy)
 
+    def revision(self) -> None:
+        """A block is a copy, so there is nothing to remember about it."""
+
     def will_need(self, keys: Sequence[Key]) -> None:
         """LMDB does not tell where a record is without reading it."""
 

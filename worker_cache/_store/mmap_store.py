@@ -72,13 +72,20 @@ class MmapStore(ForkAware):
         starts, lengths = slots.view(np.int64).T
         if not lengths.all():
             return None
-        stat = self._data.stat()
-        if not processes.is_helper():
-            return Block(self._mapping(stat.st_size), starts, lengths, _revision(stat))
-        # A worker gets no revision. Its parent reads ahead for it, so it cannot tell when a record came from the disk.
-        if stat.st_size <= _MAPPED_FILE:
-            return Block(self._mapping(stat.st_size), starts, lengths)
+        size = self._data.size()
+        if size <= _MAPPED_FILE or not processes.is_helper():
+            return Block(self._mapping(size), starts, lengths)
         return Block.joined([record or b"" for record in self.read(keys.tolist())])
+
+    def revision(self) -> Hashable:
+        # A worker's parent reads ahead for it, so a worker cannot tell when a record has come from the disk anew.
+        if processes.is_helper():
+            return None
+        stat = self._data.stat()
+        # Just after a write, the next could get the same time stamp.
+        has_whole_seconds = stat.st_ctime_ns % 10**9 == 0
+        tick = 2 * 10**9 if has_whole_seconds else 2 * 10**7
+        return (stat.st_size, stat.st_ctime_ns) if abs(time.time_ns() - stat.st_ctime_ns) > tick else None
 
     def _read(self, offset: int, length: int) -> memoryview:
         record = blank(length)
@@ -98,6 +105,8 @@ class MmapStore(ForkAware):
         with self.mutex:
             self._appender = self._appender or self._data.reopen(os.O_WRONLY | os.O_APPEND)
             extent = (self._appender.append(record), len(record)) if len(record) else (0, 0)
+        if not len(record):
+            os.utime(self._data.fd)  # a new revision, so that no reader goes on serving the record
         # Publish the slot last: a reader that sees it must find the whole record behind it.
         if isinstance(key, int):
             self._dense.set(key, extent)
@@ -127,10 +136,3 @@ class MmapStore(ForkAware):
 
     def close(self) -> None:
         self._mapped = np.empty(0, np.uint8)
-
-
-def _revision(stat: os.stat_result) -> Hashable:
-    """Changes with every write to the file. None just after one, when the next could get the same time stamp."""
-    has_whole_seconds = stat.st_ctime_ns % 10**9 == 0
-    tick = 2 * 10**9 if has_whole_seconds else 2 * 10**7
-    return (stat.st_size, stat.st_ctime_ns) if abs(time.time_ns() - stat.st_ctime_ns) > tick else None

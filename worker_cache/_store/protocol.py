@@ -26,9 +26,6 @@ class Block(NamedTuple):
     data: NDArray[np.uint8]
     starts: NDArray[np.int64]
     lengths: NDArray[np.int64]
-    #: For as long as blocks come with an equal revision, the same range of `data` holds the same bytes.
-    #: None makes no such promise.
-    revision: Hashable = None
 
     @classmethod
     def joined(cls, records: Sequence[Buffer]) -> Block:
@@ -48,6 +45,9 @@ class Store(Protocol):
 
     def read_block(self, keys: NDArray[np.int64]) -> Block | None:
         """The records of these dense keys, without an object for each. None if one is missing."""
+
+    def revision(self) -> Hashable:
+        """For as long as this stays the same, a block that was read after it stays good. None promises nothing."""
 
     def will_need(self, keys: Sequence[Key]) -> None:
         """Ask the disk for these records, and for nothing else, without waiting for them."""

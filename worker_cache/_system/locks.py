@@ -12,7 +12,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from worker_cache._system import processes
 from worker_cache._system.files import File
@@ -45,7 +45,8 @@ class Hold:
 
 
 class _Holder(NamedTuple):
-    hold: weakref.ref[Hold]
+    #: Releases the lock if its hold is dropped first.
+    finalizer: weakref.finalize[Any, Hold]
     #: None if the lock is meant to be kept while its thread does other work.
     thread: int | None
 
@@ -106,19 +107,21 @@ class Locks(ForkAware):
             if holder is not None and (thread is None or holder.thread != thread):
                 return False
             # Noted before it is taken, so that it is released wherever an interrupt falls.
-            self._held[number] = _Holder(weakref.ref(hold, lambda _: self.release(number, None)), thread)
+            finalizer = weakref.finalize(hold, self.release, number, None)
+            finalizer.atexit = False
+            self._held[number] = _Holder(finalizer, thread)
             hold.held = self._try(fcntl.LOCK_EX, number)
             if not hold.held:
-                del self._held[number]
+                self._held.pop(number).finalizer.detach()
             return hold.held
 
     def release(self, number: int, hold: Hold | None) -> None:
         """Release the lock if `hold` has it. None stands for a hold that has been dropped."""
         with self.mutex:
             holder = self._held.get(number)
-            if holder is not None and holder.hold() is hold:
+            if holder is not None and (holder.finalizer.peek() or [None])[0] is hold:
                 self._try(fcntl.LOCK_UN, number)
-                del self._held[number]
+                self._held.pop(number).finalizer.detach()
 
     def _holding_process(self, number: int) -> int | None:
         with contextlib.suppress(OSError):
