@@ -4,7 +4,8 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import PRELOAD, Tally
+from PIL import Image
+from support import PRELOAD, Tally, image
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -37,3 +38,14 @@ def cache_dir(tmp_path):
 @pytest.fixture
 def tally(tmp_path):
     return Tally(tmp_path / "tally")
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Twelve pictures of noise in two classes, laid out for `ImageFolder`."""
+    root = tmp_path_factory.mktemp("photos")
+    for index in range(12):
+        (root / str(index % 2)).mkdir(exist_ok=True)
+        pixels = image(index, 40)[:, : 30 + index].permute(1, 2, 0).numpy()
+        Image.fromarray(pixels).save(root / str(index % 2) / f"{index:02}.png")
+    return root

@@ -187,6 +187,20 @@ def seed_all(seed):
     torch.manual_seed(seed)
 
 
+def seeded_epochs(dataset, loader=TorchLoader, count=2, **options):
+    seed_all(0)
+    batches = loader(dataset, batch_size=4, shuffle=True, **options)
+    return [list(batches) for _ in range(count)]
+
+
+def assert_as_uncached(dataset, loader=DataLoader, **options):
+    """Two epochs equal the plain dataset's bit for bit, their draws are fresh, and the second has only hits."""
+    want = seeded_epochs(dataset.dataset, **options | {"multiprocessing_context": None})
+    assert_same(seeded_epochs(dataset, loader, **options), want)
+    assert dataset.stats().complete and dataset.stats().hits >= len(dataset)
+    assert len({repr(dataset[0]) for _ in range(20)}) > 1
+
+
 @contextlib.contextmanager
 def cache_warnings():
     """Collects our warnings into a list that is filled when the block ends."""

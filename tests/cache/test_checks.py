@@ -457,9 +457,10 @@ def test_idle_draws_get_no_warning_and_do_not_hide_stale_values(cache_dir, monke
     [albumentations.HorizontalFlip(p=0.05), albumentations.RandomRotate90(p=1), albumentations.GaussNoise(p=1)],
     ids=lambda step: type(step).__name__,
 )
-def test_a_random_step_of_albumentations_is_warned_of(step):
+def test_a_frozen_step_of_albumentations_is_warned_of(step):
+    pipeline = Validation(step).transform
     with pytest.warns(FrozenRandomnessWarning):
-        filled(Validation(step))
+        filled(Made(lambda index: pipeline(image=image(index).permute(1, 2, 0).numpy())["image"] / 2, 24))
 
 
 def rarely_flipped(index):

@@ -43,6 +43,8 @@ def test_the_bar_shows_rate_bytes_and_time_left(capsys, monkeypatch):
 
 def test_ctrl_c_keeps_what_is_done(backend, cache_dir, tally):
     def warm():
+        # A shell starts its background jobs with Ctrl-C ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
             CachedDataset(Images(300, tally, delay=0.01), cache_dir, backend=backend, spot_check=False).warm(
                 2, progress=False

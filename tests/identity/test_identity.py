@@ -241,7 +241,6 @@ def linear(last):
         linear,
         lambda last: [(Path(f"{index}.jpg"), index) for index in (*range(5000), last)],
         lambda last: np.array(["a", last], object),
-        lambda last: np.random.default_rng(last),
         lambda last: {frozenset({"a", last}), None},
         lambda last: torch.eye(3).to_sparse() * last,
         lambda last: 2**100 + last,
@@ -252,6 +251,20 @@ def linear(last):
 def test_awkward_state_is_stable_and_sensitive(make):
     first, again, other = (CachedDataset(holding(make(last))).path.name for last in (1, 1, 2))
     assert first == again != other
+
+
+class Draws(Images):
+    def __init__(self, used, idle):
+        super().__init__()
+        self.used, self.idle = np.random.default_rng(used), np.random.default_rng(idle)
+
+    def __getitem__(self, index):
+        return self.used.random()
+
+
+def test_only_a_generator_that_decoding_uses_is_identity():
+    first, other_idle, other_used = (CachedDataset(Draws(*seeds)).path.name for seeds in ((1, 1), (1, None), (2, 1)))
+    assert first == other_idle != other_used
 
 
 def test_slices_of_a_memory_map_differ(tmp_path):

@@ -42,6 +42,17 @@ def test_importing_changes_nothing_global(tmp_path):
     assert python(tmp_path, script).stdout.strip() == "True"
 
 
+def test_no_library_of_pipelines_or_types_is_imported(tmp_path):
+    script = """
+        import sys
+        from worker_cache import *
+        list(DataLoader(CachedDataset([1, 2], transform=abs)))
+        theirs = "torchvision timm albumentations monai datasets transformers torch_geometric pandas PIL"
+        print(sorted(sys.modules.keys() & theirs.split()))
+    """
+    assert python(tmp_path, script).stdout.strip() == "[]"
+
+
 def test_other_systems_get_a_clear_error_and_no_import_error(tmp_path, monkeypatch):
     script = """
         import sys, torch, tqdm.auto, lmdb

@@ -4,6 +4,7 @@ It runs in an otherwise empty folder, and prints what each cache cost as JSON.
 """
 
 import collections
+import inspect
 import json
 import os
 import pickle
@@ -115,6 +116,24 @@ def image_folder():
     return datasets.ImageFolder("photos", transforms.Compose([transforms.Resize((4, 4)), transforms.ToTensor()]))
 
 
+def augmented(folder, **options):
+    dataset = image_folder()
+    flip = transforms.Compose([transforms.RandomHorizontalFlip(), transforms.ToTensor()])
+    return CachedDataset(datasets.ImageFolder(dataset.root, flip), folder, **options)
+
+
+def frozen(folder, option, **options):
+    """Release 0.1.0 always froze the draws. Later ones open such a cache with this option."""
+    can_split = "freeze_random" in inspect.signature(CachedDataset).parameters
+    return augmented(folder, **options, **({option: True} if can_split else {}))
+
+
+def with_an_idle_generator(folder):
+    dataset = Plain()
+    dataset.sampler_generator = np.random.default_rng(0)
+    return CachedDataset(dataset, folder)
+
+
 def changed(folder, **attributes):
     dataset = CachedDataset(Plain(), folder)
     for name, value in attributes.items():
@@ -162,6 +181,10 @@ KINDS = {
     "named keys": lambda folder: CachedDataset(Subset(Plain(), range(-LENGTH, 0)), folder),
     "concatenation": lambda folder: CachedDataset(ConcatDataset([Plain(), Plain()]), folder),
     "image folder": lambda folder: CachedDataset(image_folder(), folder),
+    "frozen draws": lambda folder: frozen(folder, "freeze_random"),
+    "frozen under a fingerprint": lambda folder: frozen(folder, "freeze_random", fingerprint="v1"),
+    "frozen and read only": lambda folder: frozen(folder, "read_only"),
+    "idle generator": with_an_idle_generator,
     "cached helper": lambda folder: CachedDataset(CallsHelper(), folder),
     "cached method": lambda folder: CachedDataset(HasMethod(), folder),
     "counters": lambda folder: CachedDataset(CountsUnderOurNames(), folder),

@@ -194,3 +194,24 @@ def test_wrong_arguments():
         CachedIterableDataset(iter([1]))
     with pytest.raises(TypeError, match="CachedDataset"):
         CachedIterableDataset(torch.utils.data.Dataset())
+
+
+class ResetsItself(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        self.position = 0
+        return self
+
+    def __next__(self):
+        if self.position == 6:
+            raise StopIteration
+        self.position += 1
+        return self.position
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_resets_itself_is_recorded_and_found_again(cache_dir, workers):
+    for misses in (6, 0):
+        stream = CachedIterableDataset(ResetsItself(), cache_dir)
+        for _ in range(3):
+            assert torch.cat(list(DataLoader(stream, 4, num_workers=workers))).tolist() == [1, 2, 3, 4, 5, 6]
+        assert (stream.stats().misses, stream.stats().hits) == (misses, 18 - misses)

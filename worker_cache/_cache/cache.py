@@ -66,6 +66,9 @@ def pack_sample(
 
 
 class Cache:
+    # As for `Source`, this keeps code that walks a dataset's attributes out.
+    __slots__ = ("_allow_pickle", "_records_are_small", "budget", "decoder", "location", "shared", "trust")
+
     def __init__(self, location: Location) -> None:
         self.location, self.shared = location, location.shared
         self.decoder = Decoder(location)

@@ -37,9 +37,9 @@ class Fresh(NamedTuple):
     sample: Any
     #: The state that it ran under. None if that changed meanwhile.
     state: State | None
-    #: If the sample is the dataset's way around a failed read, what shows that.
-    fallback: str | None
-    #: If it was looked for: whether it drew random numbers, and whether it changed the generators' last state.
+    #: Why the sample must not be stored, if it must not.
+    objection: str | None
+    #: Whether it was seen to change the state of a generator.
     drew: bool = False
     #: Set once the sample has been through the codec, unless it cannot be cached.
     layout: bytes | None = None
@@ -69,8 +69,8 @@ class Decoder:
 
     def _observed(self, source: Source, argument: Any, *, for_draws: bool) -> Fresh:
         before = generators.States(source.watch.generators) if for_draws else None
-        (sample, fallback), state = self._timed(source, source.decode_observed, argument)
-        return Fresh(sample, state, fallback, drew=before is not None and before.moved())
+        (sample, objection), state = self._timed(source, source.decode_observed, argument)
+        return Fresh(sample, state, objection, drew=before is not None and before.moved())
 
     def patience(self) -> float:
         """How long to wait for another process's decode before taking it for stalled."""
@@ -86,11 +86,8 @@ class Decoder:
             self._credit = min(self._credit, 16 * _SECONDS_BETWEEN_LOOKS) - _SECONDS_BETWEEN_LOOKS
         start = time.monotonic()
         fresh = self._observed(source, argument, for_draws=looks)
-        if fresh.fallback is not None:
-            message = (
-                f"{source.describe(argument)}: {source.name} {fresh.fallback}. That looks like its way around a failed "
-                "read, so such samples are served but not stored, and are tried again on every read."
-            )
+        if fresh.objection is not None:
+            message = f"{source.describe(argument)}: {source.name} {fresh.objection}"
             self._shared.warn("fallback", CacheWarning, message)
             return fresh.sample, False
         if looks and self._claim_repeat(fresh.drew, is_quick=time.monotonic() - start < _TOO_SLOW_TO_REPEAT):
@@ -116,7 +113,7 @@ class Decoder:
                 second = self.for_check(source, argument)
             except Exception:  # nobody asked for this decode, so its failure is not theirs to handle
                 return
-        if second.fallback is None and second.state is not None and second.state is first.state:
+        if second.objection is None and second.state is not None and second.state is first.state:
             self.judge(source, first, second, list(differences(first.sample, second.sample)))
 
     def _through_codec(self, fresh: Fresh) -> Fresh:
@@ -149,4 +146,5 @@ class Decoder:
             with self._shared.editing() as facts:
                 facts.randomness_known = True
         message = _FROZEN.format(name=source.name, evidence=evidence, cure=source.cure)
-        self._shared.warn("random", FrozenRandomnessWarning, message)
+        if not self._location.options.freeze_random:
+            self._shared.warn("random", FrozenRandomnessWarning, message)

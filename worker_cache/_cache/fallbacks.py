@@ -18,13 +18,17 @@ from typing import Any
 from worker_cache._identity import bytecode
 from worker_cache._identity.reached_code import ReachedCode
 
+_CONSEQUENCE = (
+    "That looks like its way around a failed read, so such samples are served but not stored, "
+    "and are tried again on every read."
+)
 _ANOTHER_SAMPLE = "read another sample in its place"
 #: Code asks for these on purpose, to learn whether something exists. Any other OSError is a failed read.
 _QUESTIONS = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
 
 
 def observe(decode: Callable[[Any], Any], index: Any, code: ReachedCode) -> tuple[Any, str | None]:
-    """The sample, and if it is a fallback, what shows that."""
+    """The sample, and if it is a fallback, the objection to storing it."""
     traced = _traced_code(code)
     tracer = _Tracer(traced)
     # A debugger or a coverage tool keeps its place.
@@ -36,7 +40,8 @@ def observe(decode: Callable[[Any], Any], index: Any, code: ReachedCode) -> tupl
             sys.settrace(None)
     else:
         sample = decode(index)
-    return sample, "returned None" if sample is None else tracer.evidence()
+    evidence = "returned None" if sample is None else tracer.evidence()
+    return sample, evidence and f"{evidence}. {_CONSEQUENCE}"
 
 
 @functools.lru_cache(maxsize=16)
@@ -100,7 +105,7 @@ class _Tracer:
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "exception" and not isinstance(argument[1], (StopIteration, GeneratorExit)):
             self._errors[id(argument[1])] = (argument[1], frame.f_code)
-            if self._calls[-1].numbers_at_error is None:
+            if self._calls[-1].numbers_at_error is None and not isinstance(argument[1], KeyError):
                 self._calls[-1].numbers_at_error = _numbers_in(frame)
         elif event == "return":
             self._on_return(self._calls.pop(), frame, argument)
@@ -141,10 +146,6 @@ class _Tracer:
 
 
 def _numbers_in(frame: FrameType) -> dict[str, int]:
-    variables, code = frame.f_locals, frame.f_code
-    arguments = ((name, variables.get(name)) for name in code.co_varnames[: code.co_argcount])
-    return {
-        name: int(value)
-        for name, value in arguments
-        if isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    }
+    code = frame.f_code
+    arguments: dict[str, Any] = {name: frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]}
+    return {name: int(value) for name, value in arguments.items() if issubclass(type(value), numbers.Integral)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import errno
 import itertools
@@ -106,7 +107,8 @@ class Location:
 
     def _explain_new_cache(self) -> None:
         nearest = self._nearest(same_name=True)
-        if nearest is None:
+        # A dataset that cannot be split makes a cache of each kind, of which it keeps only one.
+        if nearest is None or bool(nearest[1].steps) != bool(self.manifest.steps):
             return
         message = (
             f"Starting a new cache for {self.manifest.name}, because it differs from {nearest[0]}: "
@@ -265,6 +267,16 @@ class Location:
         if self._lease is not None:
             self._lease.release()
 
+    def remove_if_empty(self) -> None:
+        folder = self.opened
+        with contextlib.suppress(*FAULTS):
+            if (
+                folder is not None
+                and folder.locks is not None
+                and not len(folder.store.dense_keys()) + len(folder.store.named_keys())
+            ):
+                folders.remove(folder.path)
+
     def copy(self) -> Location:
         """The same cache and run, to be closed separately."""
         copy = Location(self.options, self.manifest, self.shared, self.root)
@@ -272,8 +284,7 @@ class Location:
         return copy
 
     def __reduce__(self) -> tuple[object, ...]:
-        # The parts stay behind, to keep a worker's pickle small. It reads them from the folder if it needs them.
-        return _rejoin, (self.options, dataclasses.replace(self.manifest, parts={}), self.shared.address, self.root)
+        return _rejoin, (self.options, self.manifest.without_parts(), self.shared.address, self.root)
 
 
 def _family_of(variant: int) -> int:

@@ -28,6 +28,7 @@ class Options:
     read_only: bool
     #: From $WORKER_CACHE_RESERVE; None for the default.
     reserve: int | None
+    freeze_random: bool = False
 
     @classmethod
     def checked(

@@ -48,6 +48,9 @@ class Facts:
     verdicts: dict[object, int] = dataclasses.field(default_factory=dict)
     matches: dict[object, int] = dataclasses.field(default_factory=dict)
 
+    #: Whether the dataset's pipelines can be cut. None until a sample has shown it.
+    is_split: bool | None = None
+
     #: Decodes that the checks have added, and how many of them only repeated a miss.
     check_decodes: int = 0
     repeats: int = 0

@@ -8,7 +8,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from worker_cache._identity.watch import Watch
+from worker_cache._identity.watch import Heritage, Watch
 from worker_cache._store.protocol import Key
 
 #: The cure for frozen randomness in a dataset.
@@ -17,6 +17,9 @@ TO_TRANSFORM = "to transform=, which runs on every read: {wrapper}(dataset_witho
 
 class Source:
     """An *argument* is whatever `decode` takes to make one sample: an index, or the arguments of a call."""
+
+    # With no `__dict__`, it is passed over by code that walks a dataset's attributes, as MONAI does to seed them.
+    __slots__ = ("cure", "files", "name", "watch")
 
     #: What a message calls the user's code, such as "Photos.__getitem__".
     name: str
@@ -32,8 +35,12 @@ class Source:
         raise NotImplementedError
 
     def decode_observed(self, argument: Any) -> tuple[Any, str | None]:
-        """The sample, and if it is only a fallback for a failed read, what shows that."""
+        """The sample, and the objection to storing it if there is one, as for a fallback after a failed read."""
         return self.decode(argument), None
+
+    def heritage(self) -> Heritage:
+        """What the source of a copy of the dataset has to be made with."""
+        return self.watch.heritage()
 
     def describe(self, argument: Any) -> str:
         """The sample's name in a message."""

@@ -188,7 +188,7 @@ class SpotCheck:
             decodes.append(self._decoder.for_check(self._source, candidate.argument))
         fresh = decodes[min(number, len(decodes) - 1)]
         self.saw_a_change |= fresh.state is None or fresh.state.changes != self._state.changes
-        return None if fresh.fallback is not None or self.saw_a_change else fresh
+        return None if fresh.objection is not None or self.saw_a_change else fresh
 
 
 def _add_note(error: Exception) -> None:

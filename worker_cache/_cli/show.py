@@ -72,6 +72,7 @@ def _details(found: Summary, summaries: list[Summary]) -> dict[str, Any]:
         "layouts": [text for text, _ in found.layouts.most_common()],
         "compression": ", ".join(sorted(found.methods)) or None,
         "compression_ratio": round(raw / stored, 2) if stored else None,
+        "steps": (own and own.steps) or None,
         "identity": own and own.parts,
         "differs_from": {
             name: own.differences(other) for name, other in others.items() if own and other and other.name == own.name
@@ -97,6 +98,7 @@ def info(args: argparse.Namespace) -> int:
             ("compression", report["compression"] and f"{report['compression']}, ratio {report['compression_ratio']}"),
             ("last use", _last_use(found)),
             ("sample", layouts and layouts[0] + more),
+            ("steps", report["steps"]),
             ("problem", found.problem),
             *(("differs", f"from {name}: {'; '.join(parts[:6])}") for name, parts in report["differs_from"].items()),
         ]

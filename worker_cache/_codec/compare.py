@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import cmath
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from worker_cache._codec import arrays, images, pickling
+from worker_cache._codec import arrays, images, pickling, sparse
+from worker_cache._codec.libraries import monai, tensor_subclasses
+from worker_cache._codec.libraries.known import adapter_for
 from worker_cache._torch import tensors
 
 #: Relative tolerance by the bytes in a float.
@@ -57,7 +60,7 @@ def _equal_leaves(a: Any, b: Any) -> bool | None:
     if isinstance(a, (str, bytes, bytearray, int, set, frozenset, type, torch.dtype)) or callable(a):
         return bool(a == b) or (None if callable(a) else False)
     if isinstance(a, (torch.UntypedStorage, torch.TypedStorage)):
-        return bytes(tensors.untyped(a)) == bytes(tensors.untyped(b))
+        return torch.equal(*(pickling.as_tensor(tensors.untyped(each)) for each in (a, b)))
     return None
 
 
@@ -84,10 +87,21 @@ def _close(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any], size: int) -> bool:
 
 def _members(value: Any) -> dict[str, Any]:
     if type(value) is dict:
+        # MONAI's older form of a history lies in the sample itself.
+        value = monai.without_ids(value) if "id" in value and "orig_size" in value else value
         return {f"[{key!r}]": item for key, item in sorted(value.items(), key=lambda pair: repr(pair[0]))}
     if isinstance(value, (list, tuple)):
         return {f"[{place}]": item for place, item in enumerate(value)}
     if images.is_image(value):
         return {"": images.image_fields(value)}
+    if sparse.is_sparse(value):
+        return {"": sparse.sparse_fields(value)}
+    adapter = adapter_for(type(value))
+    if isinstance(value, torch.Tensor) and adapter is not None:
+        plain, attributes = tensor_subclasses.fields(value)
+        return {"": plain, **{f".{name}": monai.without_ids(item) for name, item in sorted(attributes.items())}}
+    with contextlib.suppress(ValueError):
+        if adapter is not None:
+            return {"": adapter.fields(value)}
     parts = pickling.reduction(value)
     return {} if parts is None else {"": parts}  # a handle has nothing to compare

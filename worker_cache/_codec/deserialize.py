@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from worker_cache._codec import arrays, images, layout
+from worker_cache._codec import arrays, images, layout, sparse
 from worker_cache._codec.classes import find_class
 from worker_cache._codec.layout import Kind, Node
+from worker_cache._codec.libraries.known import adapter_for
 from worker_cache._errors import CacheError, DamageError, UnreadableError
 from worker_cache._torch import tensors
 
@@ -43,6 +44,7 @@ _COLLECTIONS: dict[int, Callable[[list[Any]], Any]] = {
 }
 _WRAPPERS: dict[int, Callable[[Any], Any]] = {
     Kind.IMAGE: images.build_image,
+    Kind.SPARSE: sparse.build_sparse,
     Kind.QUANTIZED: lambda parts: tensors.make_quantized(*parts),
 }
 _PATHS = {cls.__name__: cls for cls in (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)}
@@ -100,6 +102,9 @@ class Plan:
         if kind in _WRAPPERS:
             wrap, inner = _WRAPPERS[kind], self._compile(node[1], depth + 1)
             return lambda body: wrap(inner(body))
+        if kind == Kind.LIBRARY_TYPE:
+            fields = self._compile(node[2], depth + 1)
+            return lambda body: _library_value(node, fields(body))
         if kind in _COLLECTIONS:
             collect = _COLLECTIONS[kind]
         elif kind in (Kind.DICT, Kind.ORDERED_DICT):
@@ -220,6 +225,11 @@ def build_instance(node: Node, values: list[Any]) -> Any:
         else:
             vars(instance)[name] = value
     return instance
+
+
+def _library_value(node: Node, fields: Any) -> Any:
+    cls = _class(node, lambda cls: adapter_for(cls) is not None)
+    return adapter_for(cls).build(cls, fields)  # type: ignore[union-attr]
 
 
 def _required_fields(cls: Any) -> set[str]:

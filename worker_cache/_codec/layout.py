@@ -53,6 +53,8 @@ class Kind(IntEnum):
     DATACLASS = 27  # class, field names, children
     ENUM = 28  # class, member name or flag value
     PICKLE = 29  # child
+    SPARSE = 30  # child
+    LIBRARY_TYPE = 31  # class, child
 
 
 def pack(root: Node) -> bytes:
@@ -87,6 +89,8 @@ def _describe(node: Node) -> str:
         names = (key if isinstance(key, str) else "<key>" for key in node[-2])
         fields = _few([f"{name}: {_describe(child)}" for name, child in zip(names, node[-1], strict=True)])
         return f"{node[1][1] if len(node) == 4 else ''}{{{fields}}}"
+    if kind == Kind.LIBRARY_TYPE:
+        return str(node[1][1])
     return kind.name.lower().replace("_", " ")
 
 

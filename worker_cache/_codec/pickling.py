@@ -31,13 +31,13 @@ class TensorPickler(pickle.Pickler):
             if value.is_cpu:
                 return value.__reduce_ex__(5)  # comes back here with its storages
         elif isinstance(value, torch.UntypedStorage) and value.device.type == "cpu":
-            return build_storage, (_as_tensor(value), None)
+            return build_storage, (as_tensor(value), None)
         elif isinstance(value, torch.TypedStorage) and (storage := tensors.untyped(value)).device.type == "cpu":
-            return build_storage, (_as_tensor(storage), value.dtype)
+            return build_storage, (as_tensor(storage), value.dtype)
         return NotImplemented
 
 
-def _as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
+def as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 

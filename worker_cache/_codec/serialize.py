@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from worker_cache._codec import arrays, images, layout, pickling
+from worker_cache._codec import arrays, images, layout, pickling, sparse
 from worker_cache._codec.classes import attributes, class_name, find_class
 from worker_cache._codec.layout import Kind, Node
+from worker_cache._codec.libraries.adapter import Adapter
+from worker_cache._codec.libraries.known import adapter_for
 from worker_cache._errors import UncacheableError
 from worker_cache._system.files import Buffer
 
@@ -176,7 +178,9 @@ class _Serializer:
             raw, strides = arrays.tensor_bytes(value)
             self.put(raw.data, layout.ARRAY_ALIGNMENT)
             return [Kind.TENSOR, arrays.dtype_name(value.dtype), list(value.shape), strides, value.requires_grad]
-        raise _Refused("a sparse, nested or quantized tensor, or one with attributes")
+        if sparse.is_sparse(value):
+            return self.wrapped(Kind.SPARSE, sparse.sparse_fields(value))
+        raise _Refused("a nested or quantized tensor, or one with attributes")
 
     def other(self, value: Any) -> Node:
         cls = type(value)
@@ -200,7 +204,20 @@ class _Serializer:
             return self.wrapped(Kind.IMAGE, images.image_fields(value))
         elif isinstance(value, torch.Tensor):
             _require_storable(value)
-        raise _Refused(_a(value))
+        adapter = adapter_for(cls)
+        if adapter is None:
+            raise _Refused(_a(value))
+        return self.library_type(value, adapter)
+
+    def library_type(self, value: Any, adapter: Adapter) -> Node:
+        name = class_name(type(value))
+        try:
+            if find_class(*name) is not type(value):
+                raise ValueError("of a class that is made as the program runs")
+            fields = adapter.fields(value)
+        except ValueError as error:
+            raise _Refused(f"{_a(value)} {error}") from None
+        return [Kind.LIBRARY_TYPE, name, *self.children([fields], lambda _: "")]
 
     def findable(self, value: object) -> list[str]:
         name = class_name(type(value))

@@ -11,6 +11,7 @@ from worker_cache._cache.cache import pack_sample
 from worker_cache._cache.stats import Estimate
 from worker_cache._datasets.jobs import WorkerSetup, failure_in, run_one
 from worker_cache._datasets.view import CacheView
+from worker_cache._datasets.warming import prove
 from worker_cache._errors import UncacheableError
 from worker_cache._identity import generators
 from worker_cache._store import lmdb_store
@@ -25,7 +26,7 @@ def estimate(view: CacheView, setup: WorkerSetup) -> Estimate:
     count = len(view.all_indices())
     if not count:
         return Estimate(0, 0.0)
-    size, seconds, failure = run_one(view, setup, _measure)
+    size, seconds, failure = run_one(prove(view, setup, range(count)), setup, _measure)
     if failure is not None:
         failure.reraise()
     return Estimate(round(size * count), seconds * count / max(min(setup.count, processes.usable_cpus()), 1))

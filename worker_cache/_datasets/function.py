@@ -11,7 +11,7 @@ import reprlib
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, Generic, TypeVar, overload
 
@@ -22,8 +22,8 @@ from worker_cache._cache.shared_state import SharedState
 from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats
 from worker_cache._datasets.call_keys import CallKeys, hidden_functions, signature_of
+from worker_cache._datasets.identities import manifest_for
 from worker_cache._disk import temporary
-from worker_cache._disk.manifest import Manifest
 from worker_cache._errors import CacheError
 from worker_cache._identity import keys
 from worker_cache._identity.parts import function_parts, instance_parts
@@ -103,18 +103,18 @@ class CachedFunction(ForkAware, Generic[R]):
         with self.mutex:
             if self._cache is None:
                 options = self._options
-                if options.fingerprint is None:
-                    parts = function_parts([_unbound(self._function), self._key])
-                else:
-                    parts = {"fingerprint": options.fingerprint}
-                    parts.update(dict.fromkeys(hidden_functions(_unbound(self._function)), "decorated"))
-                location = Location(
-                    options, Manifest.of("function", self._name, options.backend, None, parts), self._shared, self._root
-                )
-                location.establish()
                 self._code_watch = Watch(_unbound(self._function))
+                manifest = manifest_for("function", self._name, None, options, self._code_watch, self._parts)
+                location = Location(options, manifest, self._shared, self._root)
+                location.establish()
                 self._cache = Cache(location)
             return self._cache
+
+    def _parts(self, generators: Container[int] | None) -> tuple[dict[str, str], bool]:
+        function, fingerprint = _unbound(self._function), self._options.fingerprint
+        if fingerprint is None:
+            return function_parts([function, self._key], generators)
+        return {"fingerprint": fingerprint, **dict.fromkeys(hidden_functions(function), "decorated")}, False
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         cache = self._cache or self._opened()
@@ -162,7 +162,7 @@ class CachedFunction(ForkAware, Generic[R]):
         if fingerprinted and (instance is None or self._key is not None):
             return prefix
         if instance is None:
-            return _digest_of(function_parts(self._function)) if changes else b""
+            return _digest_of(function_parts(self._function, None)[0]) if changes else b""
         parts, has_nameless_handle = instance_parts(instance, _unbound(self._function))
         if has_nameless_handle and self._key is None:
             raise TypeError(

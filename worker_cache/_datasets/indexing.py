@@ -14,6 +14,7 @@ from worker_cache._cache.source import TO_TRANSFORM, Source
 from worker_cache._identity import keys
 from worker_cache._identity.keys import Index
 from worker_cache._identity.watch import Heritage, Watch
+from worker_cache._pipelines import image_transforms
 from worker_cache._store.protocol import MAX_DENSE_KEY, Key
 
 
@@ -61,18 +62,32 @@ def keyed(indices: list[Any], length: int | None) -> tuple[Sequence[Key], list[I
 
 
 class DatasetSource(Source):
+    __slots__ = ("_dataset", "_for_samples")
+
     def __init__(self, dataset: Any, files: Callable[[Any], Any] | None, heritage: Heritage | None) -> None:
         self._dataset = dataset
         self.name = f"{type(dataset).__name__}.__getitem__"
         self.cure = TO_TRANSFORM.format(wrapper="CachedDataset")
         self.watch = Watch(dataset, heritage, length=length_of(dataset))
         self.files = files
+        self._for_samples: tuple[object, Any] = (None, None)
 
     def decode(self, argument: Any) -> Any:
         return self._dataset[argument]
 
     def decode_observed(self, argument: Any) -> tuple[Any, str | None]:
-        return fallbacks.observe(self.decode, argument, self.watch.code)
+        return self.observe(self.decode, argument)
+
+    def observe(self, decode: Callable[[Any], Any], argument: Any) -> tuple[Any, str | None]:
+        return fallbacks.observe(decode, argument, self.watch.code)
+
+    def for_samples(self, transform: Callable[..., Any] | None) -> Callable[[Any], Any] | None:
+        """The wrapper's transform, in a form that takes a whole sample."""
+        known, adapted = self._for_samples
+        if known is not transform:
+            adapted = image_transforms.for_samples(transform)
+            self._for_samples = (transform, adapted)
+        return adapted  # type: ignore[no-any-return]
 
     def describe(self, argument: Any) -> str:
         return f"sample {argument!r}"

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from worker_cache._cache.location import FAULTS
+from worker_cache._cache.location import FAULTS, Location
 from worker_cache._cache.options import Options, PathLike, require_choice
+from worker_cache._cache.shared_state import SharedState
 from worker_cache._cache.source import TO_TRANSFORM, Source
 from worker_cache._datasets import ranks
 from worker_cache._datasets.wrapper import Wrapper
@@ -28,6 +29,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class _StreamSource(Source):
+    __slots__ = ()
+
     def __init__(self, dataset: Any, files: Any, heritage: Heritage | None) -> None:
         self.name = f"{type(dataset).__name__}.__iter__"
         self.cure = TO_TRANSFORM.format(wrapper="CachedIterableDataset") + _OTHER_CURES
@@ -78,7 +81,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
                 f"CachedIterableDataset needs an object with __iter__, which a {name} lacks. "
                 "Use CachedDataset for a map-style dataset."
             )
-        if isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset):
+        if isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset) and not _starts_over(dataset):
             raise TypeError(f"a {name} can be read only once. Put the loop in the __iter__ of an IterableDataset.")
         self._wrap(
             dataset,
@@ -91,8 +94,12 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
             _rank=None,
         )
 
-    def _new_source(self, heritage: Heritage | None) -> tuple[Source, str, Any]:
-        return _StreamSource(self.dataset, self._files, heritage), "stream", self.dataset
+    def _open_afresh(self) -> None:
+        source = self._source_like(None)
+        self._open(source, Location(self._options, self._manifest("stream", self.dataset, source), SharedState.start()))
+
+    def _source_like(self, heritage: Heritage | None) -> Source:
+        return _StreamSource(self.dataset, self._files, heritage)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
@@ -135,3 +142,9 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
                 cache.location.report(error)
         own = {shard: ending for shard, ending in endings.items() if shard[:2] == self._shard()[:2]}
         return entries, folders.size_of(self.path), recordings.any_whole(own)
+
+
+def _starts_over(iterator: Iterator[Any]) -> bool:
+    """Whether its `__iter__` does more than return it, as one that resets a position does."""
+    code = getattr(type(iterator).__iter__, "__code__", None)
+    return code is not None and bool(code.co_names)

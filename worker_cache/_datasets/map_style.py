@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import dataclasses
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from worker_cache._cache.options import Options, PathLike, require_callable
-from worker_cache._cache.source import Source
+from worker_cache._cache.location import Location
+from worker_cache._cache.options import Options, PathLike, require_callable, require_choice
+from worker_cache._cache.shared_state import SharedState
 from worker_cache._cache.stats import CacheStats, Estimate
-from worker_cache._datasets import estimating, indexing, warming
-from worker_cache._datasets.indexing import length_of
+from worker_cache._datasets import estimating, identities, indexing, warming
+from worker_cache._datasets.indexing import DatasetSource, length_of
 from worker_cache._datasets.jobs import WorkerSetup, run_one
+from worker_cache._datasets.splitting import SplitHeritage, SplitSource, Unsplit
 from worker_cache._datasets.view import CacheView
 from worker_cache._datasets.wrapper import Wrapper
 from worker_cache._errors import CacheError, CacheWarning
 from worker_cache._identity.watch import Heritage
+from worker_cache._pipelines import steps
+from worker_cache._pipelines.split import Split
 from worker_cache._transport.sharing import guard_worker
 
 T_co = TypeVar("T_co", covariant=True)
+_log = logging.getLogger("worker_cache")
 
 
 class CachedDataset(Wrapper, Dataset[T_co]):
@@ -28,9 +35,10 @@ class CachedDataset(Wrapper, Dataset[T_co]):
     Every read gives a private, writable copy. Other attributes are read from and set on the wrapped dataset.
 
     Args:
-        dataset: The repeatable work. Random augmentation belongs in `transform`.
+        dataset: A torchvision, timm, albumentations or MONAI pipeline in it is cached up to its first random step,
+            and the rest runs on every read. Other random work belongs in `transform`.
         cache_dir: A folder for persistent caches. With None, the cache is deleted when the run ends.
-        transform: Applied to the sample on every read, after the cache.
+        transform: Applied to the sample on every read, after the cache. A pipeline for images gets the image.
         backend: "mmap" or "lmdb".
         max_size: Bytes, or a size such as "20GB". The cache fills up to it, and the other samples stay uncached.
         compression: None, "lz4" or "zstd".
@@ -42,10 +50,12 @@ class CachedDataset(Wrapper, Dataset[T_co]):
             run out, "file_system" always does, and None never does.
         allow_pickle: Store other objects with pickle. Reading such a cache can run code from it.
         read_only: Open a finished cache, and write nothing.
+        freeze_random: Cache the whole sample with its random draws, and do not warn of that.
     """
 
     _subsets: list[Subset[Any]]
     _inner: Any
+    _source: DatasetSource
 
     def __init__(
         self,
@@ -62,27 +72,86 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         sharing: str | None = "auto",
         allow_pickle: bool = False,
         read_only: bool = False,
+        freeze_random: bool = False,
     ) -> None:
         options = Options.checked(
             cache_dir, backend, max_size, compression, fingerprint, spot_check, allow_pickle, read_only
         )
+        require_choice("freeze_random", freeze_random, (True, False))
+        options = dataclasses.replace(options, freeze_random=freeze_random)
         _require_map_style(dataset)
         require_callable("source_files", source_files)
         self._wrap(dataset, options, transform=transform, _sharing=sharing, _files=source_files)
 
-    def _new_source(self, heritage: Heritage | None) -> tuple[Source, str, Any]:
+    def _find_inner(self) -> Any:
         subsets, inner = indexing.unwrap_subsets(self.dataset)
         vars(self).update(_subsets=subsets, _inner=inner)
-        return indexing.DatasetSource(inner, self._files, heritage), "dataset", inner
+        return inner
+
+    def _open_afresh(self) -> None:
+        inner, options = self._find_inner(), self._options
+        source = DatasetSource(inner, self._files, None)
+        manifest = self._manifest("dataset", inner, source)
+        split = Split(inner)
+        if split.cuts and not options.freeze_random:
+            split_source = SplitSource(split, self._files, None, Unsplit(source, manifest))
+            parts = {"cached steps": split.cached_steps()}
+            split_manifest = dataclasses.replace(
+                self._manifest("dataset", split.copy, split_source, **parts), steps=split.describe()
+            )
+            exists = (identities.exists(options.cache_dir, each) for each in (split_manifest, manifest))
+            # With nothing to write to, a cache that has its draws frozen is better than none.
+            if not options.read_only or list(exists) != [False, True]:
+                source, manifest = split_source, split_manifest
+                _log.info("The steps of %s are split. %s", source.name, split.describe())
+        self._open(source, Location(options, manifest, SharedState.start()))
+
+    def _source_like(self, heritage: Heritage | SplitHeritage) -> DatasetSource:
+        inner = self._find_inner()
+        if not isinstance(heritage, SplitHeritage):
+            Split(inner)  # this tells the codec of the steps that this process has
+            return DatasetSource(inner, self._files, heritage)
+        unsplit = heritage.unsplit and Unsplit(
+            DatasetSource(inner, self._files, heritage.unsplit[0]), heritage.unsplit[1]
+        )
+        return SplitSource(Split(inner, heritage.counts), self._files, heritage.own, unsplit)
+
+    def _catch_up(self) -> None:
+        source = self._source
+        if not isinstance(source, SplitSource):
+            return
+        source.split.follow_original()
+        unsplit, is_split = source.unsplit, self._cache.shared.facts.is_split
+        if is_split:
+            source.unsplit = None
+        elif is_split is not None and unsplit is not None and not self._cache.location.closed:
+            given_up = self._cache.location
+            self._open(unsplit.source, Location(self._options, unsplit.manifest, given_up.shared, given_up.root))
+            given_up.remove_if_empty()
+            given_up.close()
 
     def __cache_view__(self) -> CacheView:
         if self._subsets:
             self._check_subsets()
-        cls = type(self)
+        self._catch_up()
+        cls, source = type(self), self._source
         overridden = (
             cls.__getitem__ is not CachedDataset.__getitem__ or cls.__getitems__ is not CachedDataset.__getitems__
         )
-        return CacheView(self, self._cache, self._source, self._subsets, self.transform, overridden)
+        return CacheView(self, self._cache, source, self._subsets, source.for_samples(self.transform), overridden)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        source = vars(self).get("_source")
+        has_cut_transform = isinstance(source, SplitSource) and "transform" in source.split.cuts and not self._subsets
+        # As without a cache, a new pipeline takes the place of the dataset's own.
+        if name == "transform" and has_cut_transform and self.transform is None and steps.library_of(value) is not None:
+            self.dataset.transform = value
+        else:
+            super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        shown = super().__repr__()
+        return f"{shown[:-1]}, {self._source.split.describe()})" if isinstance(self._source, SplitSource) else shown
 
     def _check_subsets(self) -> None:
         if indexing.unwrap_subsets(self.dataset)[1] is not self._inner:
@@ -150,6 +219,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         return estimating.estimate(self.__cache_view__(), setup)
 
     def clear(self) -> None:
+        warming.prove(self.__cache_view__(), WorkerSetup(1), range(length_of(self.dataset) or 0))
         if self._current_location().has_rivals():
             run_one(self.__cache_view__(), WorkerSetup(1), warming.settle)
         super().clear()

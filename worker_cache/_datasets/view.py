@@ -15,6 +15,7 @@ from worker_cache._cache.cache import Cache, Contents
 from worker_cache._cache.fetch import Keys, Positions
 from worker_cache._cache.source import Source
 from worker_cache._datasets import indexing
+from worker_cache._datasets.splitting import SplitSource
 from worker_cache._store.protocol import Key
 
 
@@ -28,6 +29,7 @@ class CacheView:
     source: Source
     #: Outermost first. They lead from an index of `dataset` to one of the dataset that decodes.
     subsets: Sequence[Subset[Any]]
+    #: The wrapper's own, which takes a whole sample.
     transform: Callable[[Any], Any] | None
     #: Whether a subclass has its own `__getitem__`, so that what the cache holds is not what the user gets.
     is_overridden: bool
@@ -53,9 +55,40 @@ class CacheView:
 
     def read(self, indices: Iterable[Any], *, together: bool = False) -> list[Any]:
         """The transformed samples. With `together`, they may share one allocation."""
-        samples = self.cache.read(self.source, *self.keyed(indices), together=together)
+        if self.needs_proof:
+            indices = list(indices)
+            view = self.proved(indices)
+            if view.needs_proof:  # no sample could be decoded, and this raises the reason
+                return view._transformed(view.source.decode(each) for each in view.keyed(indices)[1])
+            return view.read(indices, together=together)
+        return self._transformed(self.cache.read(self.source, *self.keyed(indices), together=together))
+
+    def _transformed(self, samples: Iterable[Any]) -> list[Any]:
+        # Lazily, so that each sample's steps draw their random numbers before the next sample's, as without a cache.
+        if isinstance(self.source, SplitSource):
+            finish = self.source.split.finish
+            samples = (finish(stored) for stored in samples)
         transform = self.transform
-        return samples if transform is None else [transform(sample) for sample in samples]
+        return list(samples) if transform is None else [transform(sample) for sample in samples]
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether nothing runs on a sample after the cache."""
+        return self.transform is None and not isinstance(self.source, SplitSource)
+
+    @property
+    def needs_proof(self) -> bool:
+        """Whether a decode has yet to show that the dataset can be split, and so which cache is its own."""
+        return isinstance(self.source, SplitSource) and not self.cache.shared.facts.is_split
+
+    def proved(self, indices: Sequence[Any]) -> CacheView:
+        """Try the split on some of these samples. This decodes. Returns the view to go on with."""
+        if isinstance(self.source, SplitSource):
+            self.source.prove(self.cache, self.keyed([*indices[:1], *indices[-1:]])[1])
+        return self.renewed()
+
+    def renewed(self) -> CacheView:
+        return view_of(self.dataset) or self
 
     def missing(self, indices: Sequence[Any], contents: Contents) -> Sequence[Any]:
         """Those of the indices that have no entry."""

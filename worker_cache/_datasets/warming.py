@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
@@ -43,6 +43,17 @@ def settle(view: CacheView) -> bool:
     return view.cache.trust.access(view.source, settle=True) is not None
 
 
+def prove(view: CacheView, setup: WorkerSetup, indices: Sequence[Any]) -> CacheView:
+    """Have a worker try the split, if there is one to try. Returns the view to go on with."""
+    if view.needs_proof:
+        run_one(view, setup, functools.partial(_prove, [*indices[:1], *indices[-1:]]))
+    return view.renewed()
+
+
+def _prove(indices: list[Any], view: CacheView) -> None:
+    view.proved(indices)
+
+
 def warm(view: CacheView, setup: WorkerSetup, indices: Iterable[Any] | None, progress: bool) -> None:
     cache = view.cache
     if cache.location.options.read_only:
@@ -50,6 +61,8 @@ def warm(view: CacheView, setup: WorkerSetup, indices: Iterable[Any] | None, pro
     wanted = view.all_indices() if indices is None else list(indices)
     if not len(wanted):
         return
+    view = prove(view, setup, wanted)
+    cache = view.cache
     view.source.watch.begin_epoch()
     # After a `worker_init_fn`, only a worker knows what state the dataset is in.
     known = cache.trust.known(view.source) if setup.worker_init_fn is None else None

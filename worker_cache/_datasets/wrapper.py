@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
@@ -10,16 +10,15 @@ from typing import Any, TypeVar
 from worker_cache._cache.cache import Cache
 from worker_cache._cache.location import Location
 from worker_cache._cache.options import Options, require_callable, require_choice
-from worker_cache._cache.shared_state import SharedState
 from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats
 from worker_cache._datasets import old_pickles
 from worker_cache._datasets.forwarding import forwarded
+from worker_cache._datasets.identities import manifest_for
 from worker_cache._datasets.indexing import length_of
 from worker_cache._disk.manifest import Manifest
 from worker_cache._errors import CacheWarning
 from worker_cache._identity.parts import dataset_parts
-from worker_cache._identity.watch import Heritage
 from worker_cache._torch import probes
 from worker_cache._transport.sharing import STRATEGIES
 
@@ -54,36 +53,50 @@ class Wrapper:
         require_choice("sharing", own["_sharing"], STRATEGIES)
         probes.warn_of_failures()
         vars(self).update(own, dataset=dataset, _options=options, _final_stats=None)
-        self._attach(None, None)
+        self._open_afresh()
 
-    def _new_source(self, heritage: Heritage | None) -> tuple[Source, str, Any]:
-        """The source, the kind of cache, and the dataset whose identity counts."""
+    def _open_afresh(self) -> None:
+        """Find the cache by the dataset's identity, and start a run."""
+        raise NotImplementedError
+
+    def _source_like(self, heritage: Any) -> Source:
+        """The source for a copy of a wrapper whose run goes on."""
         raise NotImplementedError
 
     def _measure(self) -> tuple[int, int, bool]:
         """Entries, size and completeness."""
         raise NotImplementedError
 
-    def _attach(self, location: Location | None, heritage: Heritage | None) -> None:
-        source, kind, dataset = self._new_source(heritage)
-        if location is None:
-            options = self._options
-            parts = dataset_parts(dataset) if options.fingerprint is None else {"fingerprint": options.fingerprint}
-            length = length_of(dataset) if kind == "dataset" else None
-            location = Location(
-                options, Manifest.of(kind, type(dataset).__name__, options.backend, length, parts), SharedState.start()
-            )
-            location.establish()
+    def _manifest(self, kind: str, dataset: Any, source: Source, **more_parts: str) -> Manifest:
+        options = self._options
+
+        def find_parts(generators: Container[int] | None) -> tuple[dict[str, str], bool]:
+            if options.fingerprint is not None:
+                return {"fingerprint": options.fingerprint, **more_parts}, False
+            parts, dropped_a_generator = dataset_parts(dataset, generators)
+            return {**parts, **more_parts}, dropped_a_generator
+
+        length = length_of(dataset) if kind == "dataset" else None
+        return manifest_for(kind, type(dataset).__name__, length, options, source.watch, find_parts)
+
+    def _open(self, source: Source, location: Location) -> None:
+        location.establish()
         vars(self).update(_cache=Cache(location), _source=source)
 
+    def _catch_up(self) -> None:
+        """Take in what has happened to the dataset, and what other processes have found out about it."""
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_cache": self._cache.location, "_source": self._source.watch.heritage()}
+        self._catch_up()
+        return {**vars(self), "_cache": self._cache.location, "_source": self._source.heritage()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _final_stats=None)
-        # A pickle that outlived its run may meet other code, so it is wrapped afresh.
         location = state["_cache"]
-        self._attach(location and location.copy(), location and state["_source"])
+        if location is None:
+            self._open_afresh()  # a pickle that has outlived its run may meet other code
+        else:
+            vars(self).update(_cache=Cache(location.copy()), _source=self._source_like(state["_source"]))
 
     def __getattr__(self, name: str) -> Any:
         # Special methods are never forwarded: torch would find the inner `__getitems__` and bypass the cache.
@@ -109,6 +122,7 @@ class Wrapper:
             object.__setattr__(self, name, value)
         else:
             setattr(self.dataset, name, value)
+            self._catch_up()
             self._source.watch.state()  # so that a decode on another thread sees even a change that is soon undone
 
     def __delattr__(self, name: str) -> None:
@@ -128,6 +142,7 @@ class Wrapper:
 
     def _current_location(self) -> Location:
         """The location, pointed at the folder of the dataset as it is now."""
+        self._catch_up()
         location = self._cache.location
         location.changes = self._source.watch.state().changes
         return location

@@ -49,6 +49,8 @@ class Manifest:
     created: int = 0
     #: An index at which this cache differs from another of the same identity.
     witness: int | None = None
+    #: For a dataset whose pipelines are cut, which steps were cached and which were live when the cache was made.
+    steps: str = ""
 
     @classmethod
     def of(cls, kind: str, name: str, backend: str, length: int | None, parts: dict[str, str]) -> Manifest:
@@ -58,6 +60,10 @@ class Manifest:
         labels = sorted(parts, key=lambda label: "." in label or "(used by" in label)[:_MAX_PARTS]
         shown = {label[:200]: parts[label][:100] for label in labels}
         return cls(kind, name, identity, backend, length, shown)
+
+    def without_parts(self) -> Manifest:
+        """To keep a worker's pickle small. The worker reads them from the folder if it needs them."""
+        return dataclasses.replace(self, parts={})
 
     @property
     def folder_name(self) -> str:
@@ -117,7 +123,7 @@ def read(folder: Path) -> Manifest:
         raise DamageError("the manifest fails its checksum")
     if not _well_formed(fields):
         raise DamageError("the manifest is malformed")
-    return Manifest(**{name: fields[name] for name in _TYPES})
+    return Manifest(**{name: fields[name] for name in _TYPES}, steps=str(fields.get("steps", "")))
 
 
 def _well_formed(fields: dict[str, Any]) -> bool:

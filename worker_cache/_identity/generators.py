@@ -24,22 +24,30 @@ class Held:
     def __init__(self) -> None:
         self._generators: dict[int, Any] = {}
         self._telling: set[int] = set()
+        #: The ids of those that the user's own code reads. A library's pipeline holds one whether it needs it or not.
+        self.depended_on: set[int] = set()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._generators.values())
 
-    def add(self, generator: Any, holder: object = None) -> None:
+    def add(self, generator: Any, holder: object = None, *, is_read: bool = True) -> None:
         self._generators[id(generator)] = generator
         if not _draws_idly(holder):
             self._telling.add(id(generator))
+        if is_read and not _is_from(holder, "albumentations") and not _is_from(holder, "monai"):
+            self.depended_on.add(id(generator))
 
     def is_idle(self, generator: Any) -> bool:
         return id(generator) in self._generators and id(generator) not in self._telling
 
 
+def _is_from(value: object, package: str) -> bool:
+    return any(base.__module__.partition(".")[0] == package for base in type(value).__mro__)
+
+
 def _draws_idly(step: object) -> bool:
     cls = type(step)
-    if not any(base.__module__.partition(".")[0] == "albumentations" for base in cls.__mro__):
+    if not _is_from(step, "albumentations"):
         return False
     settings: Mapping[str, Any] = vars(step)
     return settings.get("p") in (0, 1) and "Random" not in cls.__name__ and not cls.__name__.endswith("Of")

@@ -87,4 +87,4 @@ def _members(value: Any) -> Iterable[Any]:
         return list(itertools.islice(items, _MOST_ITEMS))
     if cls is types.ModuleType or origins.is_service(value):
         return ()
-    return [vars(value).get("dataset")] if released.is_ours(cls.__module__) else attributes(value).values()
+    return [origins.own_dict(value).get("dataset")] if released.is_ours(cls.__module__) else attributes(value).values()

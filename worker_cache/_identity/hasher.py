@@ -20,6 +20,7 @@ import xxhash
 from worker_cache._codec import arrays, pickling
 from worker_cache._codec.classes import attributes
 from worker_cache._identity import origins, released
+from worker_cache._identity.generators import GENERATOR_TYPES
 from worker_cache._torch import tensors
 
 #: Starts a list that stands for something else, so that it cannot be taken for a real list.
@@ -55,6 +56,9 @@ class Hasher:
         self.handles: set[str] = set()
         #: Whether one of the `opened` handles would not say which file it reads.
         self.has_nameless_handle = False
+        #: The ids of the generators whose state counts, or None for all, and whether another has been met.
+        self.generators: Container[int] | None = None
+        self.dropped_a_generator = False
         self._attribute = ""
 
     def digest(self, value: Any) -> str:
@@ -114,6 +118,9 @@ class Hasher:
             return [TAG, "scalar", value.dtype.str, value.tobytes()]
         if origins.is_handle(value):
             return self._handle(value)
+        if self.generators is not None and isinstance(value, GENERATOR_TYPES) and id(value) not in self.generators:
+            self.dropped_a_generator = True
+            return [TAG, "generator"]
         if (reference := self._reference(value)) is not None:
             return reference
         if isinstance(value, _CODE_TYPES):
@@ -170,7 +177,7 @@ class Hasher:
             if not origins.is_users_class(cls):
                 return functions if wrapped is None else [wrapped]
         if released.is_ours(cls.__module__):
-            return [vars(value).get(name) for name in ("dataset", "transform")]
+            return [origins.own_dict(value).get(name) for name in ("dataset", "transform")]
         if cls.__new__ is object.__new__ and origins.is_users_class(cls):
             return self.attributes(value)
         reduced = _reduced(value)

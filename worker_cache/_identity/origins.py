@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -69,6 +70,19 @@ def is_users_package(top: str) -> bool:
     if spec is None:
         return False
     return is_users({"__name__": top, "__file__": spec.origin, "__path__": spec.submodule_search_locations})
+
+
+def is_users_only_thread() -> bool:
+    """Whether every other thread does a library's chores, such as drawing a progress bar or writing a log."""
+    if threading.active_count() == 1:
+        return True
+    return all(thread is threading.current_thread() or _does_chores(thread) for thread in threading.enumerate())
+
+
+def _does_chores(thread: threading.Thread) -> bool:
+    module = str(getattr(getattr(thread, "_target", None) or type(thread), "__module__", None))
+    runs_anything = module.startswith(("threading", "concurrent.", "multiprocessing.pool", "asyncio.", "functools"))
+    return not runs_anything and module in sys.modules and not is_users(vars(sys.modules[module]))
 
 
 def loaded_version(top: str) -> str | None:

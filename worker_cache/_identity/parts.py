@@ -8,7 +8,7 @@ import importlib.util
 import sys
 import types
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import PurePath
 from typing import Any
 
@@ -23,23 +23,33 @@ _PASSIVE_BASES = {"object", "Generic", "Protocol", "ABC", "Dataset", "IterableDa
 _SECRETS = ("key", "token", "secret", "passw", "auth", "credential")
 
 
-def dataset_parts(dataset: object) -> dict[str, str]:
+def dataset_parts(dataset: object, generators: Container[int] | None) -> tuple[dict[str, str], bool]:
+    """The parts, and whether they leave out a generator. `generators` has the ids of those that count, or is None."""
     cls = type(dataset)
     in_attributes = bool(attributes(dataset)) and not hasattr(cls, "__array__")
     is_container = isinstance(dataset, (list, tuple, dict))
 
     def start(walk: _Walk) -> None:
+        walk.hasher.generators = generators
         walk.describe_class(cls)
         if is_container or not in_attributes:
             walk.add("contents", _items(dataset) if is_container else dataset, "__getitem__")
         if in_attributes:
             walk.add_attributes(dataset)
 
-    return _walked(start, dataset if in_attributes or is_container else None).parts()
+    walk = _walked(start, dataset if in_attributes or is_container else None)
+    return walk.parts(), walk.hasher.dropped_a_generator
 
 
-def function_parts(function: object) -> dict[str, str]:
-    return _walked(lambda walk: walk.add("code", function), None).parts()
+def function_parts(function: object, generators: Container[int] | None) -> tuple[dict[str, str], bool]:
+    """The same for a function."""
+
+    def start(walk: _Walk) -> None:
+        walk.hasher.generators = generators
+        walk.add("code", function)
+
+    walk = _walked(start, None)
+    return walk.parts(), walk.hasher.dropped_a_generator
 
 
 def instance_parts(instance: object, method: object) -> tuple[dict[str, str], bool]:

@@ -14,6 +14,9 @@ from worker_cache._identity import origins
 from worker_cache._identity.reached_code import ReachedCode
 from worker_cache._identity.writes import SELF, Chain, writes_of
 
+#: The methods of a network or a sparse matrix can write its contents, but those are no bookkeeping.
+_HOLDERS_OF_DATA = ("torch.nn.", "scipy.sparse.")
+
 
 class Role(enum.IntEnum):
     """Whatever lies inside a path has that path's role, unless its own is a later one."""
@@ -51,8 +54,7 @@ def written_in_instances(code: ReachedCode, cls: type) -> dict[str, Role]:
     """The paths from an instance of `cls` that its own methods write to."""
     found: dict[str, Role] = {}
     for base in cls.__mro__:
-        # A torch module's methods can write its weights, but those are no bookkeeping.
-        for function in code.methods.get(base, ()) if not base.__module__.startswith("torch.nn.") else ():
+        for function in code.methods.get(base, ()) if not base.__module__.startswith(_HOLDERS_OF_DATA) else ():
             for chain, role in _writes(function):
                 if chain[0] == SELF and chain[1:]:
                     found[joined(*chain)] = max(role, found.get(joined(*chain), role))

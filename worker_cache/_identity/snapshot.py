@@ -10,7 +10,6 @@ import itertools
 import time
 import types
 from collections.abc import Callable, Collection, Container, Iterator
-from multiprocessing.managers import NamespaceProxy, ValueProxy  # type: ignore[attr-defined]
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +37,8 @@ class Reading:
     role: Role = Role.READ
     #: A digest of its scalars, sizes, classes and code. Release 0.1.0 named folders after this, so it is fixed.
     notes: int = 0
+    #: A digest of what `notes` leaves out: the places of None, and of objects that another path leads to as well.
+    links: int = 0
     tables: list[Table] = dataclasses.field(default_factory=list)
     #: Its containers and arrays of more than four items, of which that release hashed the contents instead.
     collections: list[Any] = dataclasses.field(default_factory=list)
@@ -45,14 +46,19 @@ class Reading:
     variable: str | None = None
     is_empty: bool = True
     is_shared: bool = False
+    has_alias: bool = False
 
     @property
     def digest(self) -> int:
-        digests = [table.digest for table in self.tables]
+        digests = [*(table.digest for table in self.tables), *filter(None, [self.links])]
         return xxh3_64_intdigest(ascii(digests).encode(), self.notes) if digests else self.notes
 
     def matches(self, other: Reading) -> bool:
-        return (self.notes, self.tables) == (other.notes, other.tables) or self.digest == other.digest
+        is_same = (self.notes, self.links, self.tables) == (other.notes, other.links, other.tables)
+        return is_same or self.digest == other.digest
+
+    def link(self, fact: object) -> None:
+        self.links = xxh3_64_intdigest(ascii((fact, self.notes)).encode(), self.links)
 
 
 class _Value(NamedTuple):
@@ -89,7 +95,9 @@ class Snapshot:
         self._root, self._skipped = root, skipped
         self._counters = set() if earlier is None else earlier.code.counted - earlier.code.names
         self._poll = Poll()
-        self._seen: dict[int, object] = {}
+        self._seen: dict[int, _Value] = {}
+        #: By path, how often None has come since the last value.
+        self._gaps: collections.Counter[str] = collections.Counter()
         self._functions_seen: set[types.FunctionType] = set()
         self._code: dict[Any, None] = {}
         self._instances: list[tuple[str, type]] = []
@@ -146,11 +154,17 @@ class Snapshot:
             else:
                 pending.extend(self._look_at(item))
 
-    def _note(self, item: _Value, fact: object, *, is_empty: bool = False) -> Reading:
+    def _reading(self, item: _Value) -> Reading:
         reading = self.readings.setdefault(item.path, Reading(item.role, variable=item.variable))
+        reading.role = min(reading.role, item.role)
+        if item.path in self._gaps:
+            reading.link(self._gaps.pop(item.path))
+        return reading
+
+    def _note(self, item: _Value, fact: object, *, is_empty: bool = False) -> Reading:
+        reading = self._reading(item)
         text = ascii(fact).replace("<class '__mp_main__.", "<class '__main__.")
         reading.notes = xxh3_64_intdigest(text.encode(), reading.notes)
-        reading.role = min(reading.role, item.role)
         reading.is_empty &= is_empty
         return reading
 
@@ -158,6 +172,7 @@ class Snapshot:
         """Note what a value is, and return its members."""
         value, cls = item.value, type(item.value)
         if value is None:
+            self._gaps[item.path] += 1
             return []
         if issubclass(cls, SCALARS):
             self._note(item, hex(value) if cls is int else value)
@@ -165,14 +180,17 @@ class Snapshot:
                 self._note_code(item, value)
             return []
         if issubclass(cls, generators.GENERATOR_TYPES):
-            self.generators.add(value, item.holder)
+            self.generators.add(value, item.holder, is_read=item.role is not Role.UNREAD)
             return []
         if origins.is_handle(value):
             return self._handle(item)
         if id(value) in self._seen and cls is not types.FunctionType:
+            reading = self._reading(item)
+            reading.link(self._seen[id(value)].path)
+            reading.has_alias = True
             return []
         if not issubclass(cls, tuple):
-            self._seen[id(value)] = value
+            self._seen[id(value)] = item
         if issubclass(cls, _CONTAINERS):
             return self._container(item) + ([] if cls in _CONTAINERS else self._members(item))
         if issubclass(cls, (np.ndarray, torch.Tensor)) or tables.is_frame(value):
@@ -185,8 +203,11 @@ class Snapshot:
         if cls is types.FunctionType:
             return self._function(item)
         self._note(item, (cls.__qualname__, isinstance(value, types.BuiltinFunctionType) and value.__name__))
-        if issubclass(cls, (types.ModuleType, types.BuiltinFunctionType)):
+        if issubclass(cls, types.ModuleType):
+            self._note_code(item, value)
             return []
+        if issubclass(cls, types.BuiltinFunctionType):
+            return [item.holding(value.__self__)] if isinstance(value.__self__, (str, bytes, *_CONTAINERS)) else []
         if (functions := origins.functions_in(value)) and not origins.is_users_class(cls):
             return [item.holding(origins.own_dict(value).get("__wrapped__") or functions)]
         if not origins.is_users_class(cls) and not attributes(value):
@@ -206,7 +227,8 @@ class Snapshot:
         if origins.is_users_class(cls):
             # IPython's autoreload gives old objects the new class. The root must not be kept alive.
             self._poll.same(_class_of, self._root if value is self._root() else lambda: value)
-        names = ["dataset", "transform"] if released.is_ours(cls.__module__) else list(attributes(value))
+        is_ours = released.is_ours(cls.__module__)
+        names = ["dataset", "transform"] if is_ours else list(attributes(value))
         watched = [name for name in names if name in state and not self._is_left_out(item.path, name)]
         if len(watched) == len(state):
             self._poll.items(state.values())
@@ -217,7 +239,12 @@ class Snapshot:
         members = attributes(value)
         for name in members.keys() - state.keys():
             members[name] = self._poll.same(getattr, value, name)
+        if is_ours:
+            return [item.holding(members.get(name), name) for name in names]
         names = [name for name in names if not _repeats_the_default(cls, name, members.get(name))]
+        for name in names:
+            if members.get(name) is None and _default_of(cls, name) is not None:
+                members[name] = "None, in place of what its class has"
         return [item.holding(members.get(name), str(name))._replace(name=str(name), holder=value) for name in names]
 
     def _is_left_out(self, path: str, name: str) -> bool:
@@ -297,7 +324,7 @@ class Snapshot:
         inner = state.get("_obj", state.get("_buf", item.value))
         if isinstance(inner, ctypes._SimpleCData):
             self._note(item, self._poll.equal(getattr, inner, "value")).is_shared = True
-        elif isinstance(inner, (ctypes.Array, ctypes.Structure, memoryview, ValueProxy, NamespaceProxy)):
+        elif isinstance(inner, (ctypes.Array, ctypes.Structure, memoryview, *tables.PROXIES)):
             self._note(item, type(inner).__qualname__).is_shared = True
             self._table_sources.append(item.holding(inner))
         elif "shm" in state:
@@ -349,9 +376,14 @@ def _prefixes(path: str) -> list[str]:
     return list(itertools.accumulate(path.split("."), joined))
 
 
+def _default_of(cls: type, name: str) -> object:
+    default = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+    return None if hasattr(type(default), "__get__") else default
+
+
 def _repeats_the_default(cls: type, name: str, value: object) -> bool:
     """Setting an attribute to what its class already has changes nothing."""
-    default = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+    default = _default_of(cls, name)
     return type(value) in (bool, int, float, str) and type(default) is type(value) and default == value
 
 

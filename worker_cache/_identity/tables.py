@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import functools
 import itertools
@@ -9,7 +10,7 @@ import mmap
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing.managers import NamespaceProxy, ValueProxy  # type: ignore[attr-defined]
+from multiprocessing.managers import DictProxy, ListProxy, NamespaceProxy, ValueProxy  # type: ignore[attr-defined]
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ from worker_cache._identity.hasher import Hasher
 from worker_cache._torch import tensors
 
 SCALARS = (bool, int, float, complex, str, bytes, PurePath, enum.Enum, np.generic, range, slice, type, torch.dtype)
+#: What a `multiprocessing.Manager` gives.
+PROXIES = (ValueProxy, NamespaceProxy, DictProxy, ListProxy)
 
 _ROWS_IN_A_PART = 256
 _BYTES_IN_A_PART = 4 << 20
@@ -148,14 +151,21 @@ def table_of(value: Any, hasher: RowHasher, deadline: float) -> Table:
     if isinstance(value, (np.ndarray, torch.Tensor)):
         readers = _array_readers(value, hasher) if _is_in_memory(value) else None
         return Table(value, [], None) if readers is None else _hashed_table(value, readers, hasher, deadline)
-    if isinstance(value, (ValueProxy, NamespaceProxy)):
-        return _hashed_table(value, [(lambda: hasher.digest(vars(value._getvalue())), _PER_MESSAGE)], hasher, deadline)
+    if isinstance(value, PROXIES):
+        return _hashed_table(value, [(lambda: hasher.digest(_behind(value)), _PER_MESSAGE)], hasher, deadline)
+    if isinstance(value, collections.deque):
+        return _hashed_table(value, [(lambda: hasher.digest(list(value)), _PER_CALL)], hasher, deadline)
     if (size := buffer_size(value)) is not None:
         reader = (lambda: xxh3_64_intdigest(value), _PER_CALL + size * _PER_BYTE)
         return _hashed_table(value, [reader], hasher, deadline)
     # Native objects cannot be watched, but one that takes another's place can be compared with it.
     is_large = hasattr(type(value), "__array__") or hasattr(type(value), "__arrow_c_stream__")
     return Table(value, [], None if is_large else lambda: hasher.digest(value))
+
+
+def _behind(proxy: Any) -> object:
+    value = proxy._getvalue()
+    return value if isinstance(value, (dict, list)) else vars(value)
 
 
 def buffer_size(value: object) -> int | None:

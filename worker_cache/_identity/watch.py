@@ -12,7 +12,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -20,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 from xxhash import xxh3_64_intdigest
 
 from worker_cache._codec.classes import attributes
-from worker_cache._identity import generators, released, roles
+from worker_cache._identity import generators, origins, released, roles
 from worker_cache._identity.handles import Handles
 from worker_cache._identity.hasher import Hasher
 from worker_cache._identity.patrol import Patrol
@@ -106,7 +105,7 @@ class Watch(ForkAware):
         self._reached: dict[tuple[Any, ...], ReachedCode] = {}
         self._decodes = Calls()
         self._patrol = Patrol(length)
-        self._threads_at_start = 1
+        self._began_alone = True
         self._has_decoded = False
         self._is_settled_worker = False
         self._inherited = State() if heritage is None else heritage.state
@@ -182,7 +181,7 @@ class Watch(ForkAware):
         is_first = not self._has_decoded
         if is_first or not self._patrol.is_complete:
             self._prepare_to_decode()
-        self._threads_at_start = threading.active_count()
+        self._began_alone = origins.is_users_only_thread()
         state, found = self._current(), self._found
         result = self._decodes.run(self._decode, function, arguments, is_first)
         self._patrol.check_small()
@@ -265,24 +264,26 @@ class Watch(ForkAware):
             return
         if is_new_variable and attribute_moved:
             found.baseline[path] = now  # a new object has brought its code along
-        elif not was_changed and self._is_own_work(known):
+        elif not was_changed and self._is_own_work(known, before or _NOTHING):
             self._adopt(found, path, now, known.role)
         elif known.role >= Role.BOOKKEEPING:
             found.doubts[path] = 0 if known.role is Role.UNREAD else now.digest
-        elif known.role is not Role.READ and (now.is_empty or baseline.is_empty) and not self._has_position:
+        elif _is_opened_or_closed(known.role, baseline, now) and not self._has_position:
             # Most likely the user has indexed the dataset directly, or has closed what it had opened.
             self._adopt(found, path, now, known.role)
             found.doubts[f"{path} "] = 0
         else:
             found.changes[path] = now.digest
 
-    def _is_own_work(self, reading: Reading) -> bool:
+    def _is_own_work(self, reading: Reading, before: Reading) -> bool:
         """Whether decoding, and nobody else, has just written to a path."""
-        if reading.is_shared:
+        # A tensor counts only the edits that this process makes.
+        is_edited_here = [table.marks for table in reading.tables] != [table.marks for table in before.tables]
+        if reading.is_shared and not (is_edited_here and before.tables):
             return Role.READ < reading.role < Role.UNREAD
         if not self._decodes.threads():
             return False
-        is_alone = processes.is_helper() or self._threads_at_start == threading.active_count() == 1
+        is_alone = processes.is_helper() or (self._began_alone and origins.is_users_only_thread())
         return is_alone or Role.READ < reading.role < Role.UNREAD
 
     def _adopt(self, found: _Findings, path: str, now: Reading, role: Role) -> None:
@@ -322,6 +323,13 @@ class Watch(ForkAware):
         return _digest([sorted(found.changes.items()), sorted(brought)] if found.changes else None)
 
 
+def _is_opened_or_closed(role: Role, baseline: Reading, now: Reading) -> bool:
+    """Whether a memo or a lazy reader has come or gone. Data that decoding would load may be the user's own instead."""
+    is_reader = bool(now.tables) and not any(table.parts for table in now.tables)
+    is_opened = baseline.is_empty and (role is Role.EDITED or is_reader)
+    return role is not Role.READ and (now.is_empty or is_opened)
+
+
 def _digest(value: object) -> int:
     return xxh3_64_intdigest(ascii(value).encode()) if value else 0
 
@@ -346,7 +354,8 @@ def _portable_digests(snapshot: Snapshot) -> dict[str, int]:
     unset = {label: 0 for label in snapshot.code.variables if snapshot.written_role(label) is Role.READ}
     digests = {path: each for path, each in unset.items() if path not in snapshot.readings}
     for path, reading in snapshot.readings.items():
-        stays_behind = reading.variable is not None or reading.is_shared
+        # In a copy, a global and an attribute are no longer one object.
+        stays_behind = (reading.variable is not None or reading.is_shared) and not reading.has_alias
         if stays_behind and reading.role is Role.READ and all(table.is_portable for table in reading.tables):
             digests[path] = reading.digest
     return digests

@@ -25,7 +25,7 @@ def _collated_view(loader: DataLoader[Any]) -> CacheView | None:
 
 def _gatherable_view(loader: DataLoader[Any]) -> CacheView | None:
     view = _collated_view(loader)
-    return view if view is not None and view.transform is None else None
+    return view if view is not None and view.is_as_stored else None
 
 
 def collates_a_cache(loader: DataLoader[Any]) -> bool:
@@ -39,7 +39,7 @@ def could_gather(loader: DataLoader[Any]) -> bool:
 
 def _trusted_generation(view: CacheView) -> object:
     """Runs where decoding is allowed, after the user's `worker_init_fn`, which may have changed anything."""
-    access = view.cache.trust.access(view.source, settle=True) if view.transform is None else None
+    access = view.cache.trust.access(view.source, settle=True) if view.is_as_stored else None
     return access.folder.generation if access and access.verdict == Verdict.SETTLED else None
 
 

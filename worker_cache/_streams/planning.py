@@ -33,7 +33,9 @@ _CHECKS = 2
 
 
 def open_live(source: Source, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    return itertools.chain(source.watch.decoding(start)[0], [END])
+    stream = source.watch.decoding(start)[0]
+    # Not `iter(stream)`, which would reset a stream that is its own iterator once more.
+    return (next(stream, END) for _ in itertools.count())
 
 
 def note_agreement(shared: SharedState, pass_id: int, state: State) -> None:

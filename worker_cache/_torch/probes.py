@@ -92,4 +92,6 @@ ERROR_WRAPPER = Probe(
 )
 TENSOR_VERSION = Probe("torch", "Tensor._version", _counts_edits, "an edit to a large tensor is noticed later")
 PLAIN_DISPATCH = Probe("torch", "_C.DisableTorchFunctionSubclass", _is_context, "tensor subclasses are slower to hash")
+SPARSE_INDICES = Probe("torch", "Tensor._indices", callable, "only coalesced sparse tensors are cached")
+SPARSE_VALUES = Probe("torch", "Tensor._values", callable, "only coalesced sparse tensors are cached")
 MAKE_QUANTIZED = Probe("torch", "_make_per_tensor_quantized_tensor", callable, "quantized tensors are not cached")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from worker_cache._errors import UnreadableError
+from worker_cache._errors import UncacheableError, UnreadableError
 from worker_cache._torch import probes
 
 
@@ -30,6 +30,16 @@ def make_quantized(integers: torch.Tensor, scale: float, zero_point: int) -> tor
         raise UnreadableError("this torch cannot rebuild a quantized tensor exactly.")
     tensor: torch.Tensor = make(integers, scale, zero_point)
     return tensor
+
+
+def sparse_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values of a COO tensor as they are, with any duplicates."""
+    if tensor.is_coalesced():
+        return tensor.indices(), tensor.values()
+    indices, values = probes.SPARSE_INDICES.value, probes.SPARSE_VALUES.value
+    if indices is None or values is None:
+        raise UncacheableError("cannot cache a sparse tensor that is not coalesced. Call .coalesce() on it.")
+    return indices(tensor), values(tensor)
 
 
 @contextlib.contextmanager

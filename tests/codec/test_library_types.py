@@ -1,0 +1,75 @@
+"""The types of other libraries come back whole, without pickle."""
+
+import pandas
+import pytest
+import torch
+from monai.data import MetaTensor
+from monai.transforms import Flip
+from support import Made, assert_same, filled
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch_geometric.data import Data, HeteroData
+from torchvision import tv_tensors
+from transformers import BatchFeature, PreTrainedTokenizerFast
+
+from worker_cache._codec.compare import difference
+
+
+def encoded(number):
+    core = Tokenizer(models.WordLevel({"a": 0, "b": 1, "?": 2}, "?"))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=core)("a " + "b " * number, return_tensors="pt")
+
+
+def mixed_graph(number):
+    graph = HeteroData(name="cites")
+    graph["paper"].x = torch.full((2, 3), number)
+    graph["paper", "cites", "paper"].edge_index = torch.tensor([[0], [1]])
+    return graph
+
+
+def sparse_parts(tensor):
+    return str(tensor.layout), tensor.to_dense(), tensor.layout is torch.sparse_coo and tensor.is_coalesced()
+
+
+def scan(number):
+    return Flip(0)(MetaTensor(torch.arange(8.0).view(1, 2, 4), torch.eye(4) * number, {"patient": "a"}))
+
+
+def scan_parts(value):
+    history = [(step["class"], step["orig_size"]) for step in value.applied_operations]
+    return value.as_tensor(), value.affine, value.meta["patient"], repr(history)
+
+
+#: How to make a value from a number, and what must be the same in it.
+TYPES = {
+    "image": (lambda number: tv_tensors.Image(torch.full((3, 2, 2), number)), lambda value: value.data),
+    "mask": (lambda number: tv_tensors.Mask(torch.full((2, 2), number)), lambda value: value.data),
+    "boxes": (
+        lambda number: tv_tensors.BoundingBoxes([[0, 0, 2, 2]], format="XYWH", canvas_size=(4, 4 + number)),
+        lambda value: (value.data, vars(value)),
+    ),
+    "scan": (scan, scan_parts),
+    "encoding": (encoded, lambda value: (dict(value), value.word_ids(), value.tokens())),
+    "features": (lambda number: BatchFeature({"pixel_values": torch.full((2,), number)}), dict),
+    "graph": (lambda number: Data(x=torch.full((2, 1), number), name="ring", num_nodes=2), Data.to_dict),
+    "mixed graph": (mixed_graph, HeteroData.to_dict),
+    "coo": (lambda number: (torch.eye(3) * number).to_sparse(), sparse_parts),
+    "uncoalesced": (lambda number: torch.sparse_coo_tensor([[1, 1]], [1.0, number], (3,)), sparse_parts),
+    "csr": (lambda number: (torch.eye(3) * number).to_sparse_csr(), sparse_parts),
+    "csc": (lambda number: (torch.eye(3) * number).to_sparse_csc(), sparse_parts),
+    "timestamp": (lambda number: pandas.Timestamp(2020, 1, number, nanosecond=7), lambda value: (value, value.unit)),
+    "in a zone": (lambda number: pandas.Timestamp(f"2020-10-25 0{number}:30Z").tz_convert("Europe/Rome"), repr),
+    "with an offset": (lambda number: pandas.Timestamp(f"2020-01-0{number}T00:00+05:30"), repr),
+    "duration": (lambda number: pandas.Timedelta(number, "s"), lambda value: (value, value.unit)),
+    "no time": (lambda number: pandas.NaT if number == 1 else pandas.Timestamp(0), repr),
+}
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_a_value_comes_back_whole_and_differs_from_another(name):
+    make, parts_of = TYPES[name]
+    dataset = filled(Made(lambda index: [make(1)], 1))
+    (got,) = dataset[0]
+    assert type(got) is type(make(1)) and dataset.stats().hits == 1
+    assert_same(parts_of(got), parts_of(make(1)))
+    assert difference(got, make(1)) is None and difference(got, make(2)) is not None

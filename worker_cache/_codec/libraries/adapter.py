@@ -1,0 +1,21 @@
+"""How one type of another library is stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Adapter(NamedTuple):
+    #: The top-level package and the name of the class, or of a base of it.
+    package: str
+    base: str
+    #: The value as plain data. It raises ValueError, with the reason, for a value that cannot be kept exactly.
+    fields: Callable[[Any], Any]
+    #: From the value's own class and that data, the value.
+    build: Callable[[type, Any], Any]
+
+    def fits(self, cls: type) -> bool:
+        return any(
+            each.__name__ == self.base and each.__module__.partition(".")[0] == self.package for each in cls.__mro__
+        )
