@@ -32,6 +32,13 @@ class MySlowDataset(torch.utils.data.Dataset):
     def __getitem__(self, index):
         return decode(self.paths[index]), index
 
+import nibabel, numpy, PIL.Image
+nibabel.save(nibabel.Nifti1Image(numpy.zeros((9, 9, 9), "float32"), numpy.eye(4)), "scan.nii.gz")
+Path("photos/cats").mkdir(parents=True)
+photo_files = [f"photos/cats/{number}.png" for number in range(4)]
+for path in photo_files:
+    PIL.Image.new("RGB", (40, 30)).save(path)
+
 class MyStream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return ((decode(path), 0) for path in paths)

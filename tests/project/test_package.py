@@ -55,7 +55,7 @@ def test_no_library_of_pipelines_or_types_is_imported(tmp_path):
 
 def test_other_systems_get_a_clear_error_and_no_import_error(tmp_path, monkeypatch):
     script = """
-        import sys, torch, tqdm.auto, lmdb
+        import sys, torch, tqdm.auto, lmdb, zoneinfo
         sys.platform, sys.modules["fcntl"], sys.modules["resource"] = "win32", None, None
         from worker_cache import *
         from worker_cache._cli.main import main
