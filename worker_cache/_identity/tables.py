@@ -230,9 +230,14 @@ def _column_readers(frame: Any, hasher: RowHasher) -> Iterator[_Reader]:
         column = frame.iloc[:, place] if frame.ndim == 2 else frame
         return str(column.name), _column_digest(column, hasher)
 
-    yield lambda: hasher.digest(frame.index if hasattr(frame.index, "step") else frame.index.tolist()), 10 * _PER_CALL
+    yield lambda: hasher.digest(_labels_of(frame.index)), 10 * _PER_CALL
     for place in range(frame.shape[1] if frame.ndim == 2 else 1):
         yield functools.partial(read, place), 20 * _PER_CALL + len(frame) * 8 * _PER_BYTE
+
+
+def _labels_of(index: Any) -> object:
+    """The labels alone, because an index also keeps what earlier look-ups have worked out."""
+    return (index.start, index.stop, index.step) if type(index).__name__ == "RangeIndex" else index.tolist()
 
 
 def _column_digest(column: Any, hasher: RowHasher) -> object:

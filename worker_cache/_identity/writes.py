@@ -17,6 +17,8 @@ _EDITING_METHODS = {
 }
 _LEAVES_THE_TOP = ("POP_", "JUMP", "RETURN", "DELETE_", "STORE_", "END_", "SETUP_", "LIST_APPEND", "MAP_ADD", "SET_ADD")
 _IDLE = ("NOP", "RESUME", "EXTENDED_ARG", "NOT_TAKEN", "KW_NAMES", "GET_ITER", "CACHE")
+#: The steps that write, and how many keys or bounds each has on the stack above its target.
+_KEYS = {"STORE_ATTR": 0, "STORE_SUBSCR": 1, "DELETE_SUBSCR": 1, "STORE_SLICE": 2}
 #: Python 3.10 has these in place of COPY and SWAP.
 _OLD_FORMS = {
     "DUP_TOP": [("COPY", 1)],
@@ -58,7 +60,9 @@ class Writes:
             self._load_attribute(step.argval, is_call=effect > 0)
         elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and step.argrepr == "[]"):
             self._pop()
-        elif name in ("STORE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR"):
+        elif name == "BINARY_SLICE":
+            del stack[-2:]
+        elif name in _KEYS:
             self._store(step)
         elif name in ("COPY", "SWAP") or name in _OLD_FORMS:
             self._rearrange(_OLD_FORMS.get(name) or [(name, step.argval)])
@@ -91,8 +95,8 @@ class Writes:
         self._stack += [None, None] if is_call else [owner and (*owner, name)]
 
     def _store(self, step: dis.Instruction) -> None:
-        if step.opname != "STORE_ATTR":
-            self._pop()  # the key
+        for _ in range(_KEYS[step.opname]):
+            self._pop()
         target = self._pop()
         if step.opname != "DELETE_SUBSCR":
             self._pop()  # the value
