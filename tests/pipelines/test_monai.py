@@ -82,3 +82,14 @@ def test_the_next_run_finds_the_cache_and_can_invert_its_samples(scans, cache_di
     got, want = again.dataset.transform.inverse(again[3]), plain.transform.inverse(plain[3])
     assert torch.equal(got["image"], want["image"]) and torch.equal(got["image"].affine, want["image"].affine)
     assert got["image"].shape == (1, 10, 12, 14) and again.path == path and again.stats().misses == 0
+
+
+def test_lazy_steps_stay_with_the_random_ones_that_they_are_merged_with(scans):
+    def lazy():
+        dataset = augmented(scans)
+        dataset.transform.lazy = True
+        return dataset
+
+    dataset = CachedDataset(lazy())
+    assert_same(*(contents(seeded_epochs(each, monai.data.DataLoader)) for each in (dataset, lazy())))
+    assert "cached: LoadImaged; live: Orientationd" in repr(dataset) and dataset.stats().hits == 8

@@ -61,6 +61,10 @@ def numpy_noise(pixels):
     return pixels + np.random.normal()
 
 
+def torch_noise(pixels):
+    return pixels + torch.normal(0, 1, pixels.shape)
+
+
 SQUARE = v1.Resize((16, 16))
 #: Each pipeline, and the steps that it should have cached.
 PIPELINES = {
@@ -80,6 +84,7 @@ PIPELINES = {
     ),
     "own class": (lambda: v1.Compose([SQUARE, SometimesTurned(), v1.ToTensor()]), "Resize"),
     "own function": (lambda: v1.Compose([SQUARE, v1.ToTensor(), v1.Lambda(numpy_noise)]), "Resize, ToTensor"),
+    "torch.normal": (lambda: v1.Compose([SQUARE, v1.ToTensor(), torch_noise]), "Resize, ToTensor"),
     "no Random in the name": (lambda: v1.Compose([SQUARE, v1.ColorJitter(0.5), v1.ToTensor()]), "Resize"),
     "policy": (lambda: v2.Compose([SQUARE, v2.TrivialAugmentWide(), v2.PILToTensor()]), "Resize"),
     "choice": (lambda: v1.Compose([SQUARE, v1.RandomApply([v1.Grayscale(3)]), v1.ToTensor()]), "Resize"),
@@ -135,6 +140,26 @@ class Detection(Own):
         return picture, target["boxes"], target["mask"]
 
 
+class InPlace(Own):
+    def __getitem__(self, index):
+        pixels = v1.functional.to_tensor(SQUARE(Image.open(self.paths[index])))
+        return self.augment(pixels), self.augment(pixels), pixels
+
+
+class AsksForTheClass(Own):
+    def __getitem__(self, index):
+        picture = Image.open(self.paths[index])
+        return self.augment(picture) if isinstance(self.augment, v1.Compose) else None
+
+
+class Catches(Own):
+    def __getitem__(self, index):
+        try:
+            return self.augment(Image.open(self.paths[index]))
+        except ValueError:  # the picture is too small
+            return torch.zeros(3, 32, 32)
+
+
 class OnTop(Dataset):
     """The usual way to give a split its own transform."""
 
@@ -154,6 +179,9 @@ HOLDERS = {
     "a dict of pipelines": lambda root: BySplit(root, {"weak": classic(), "strong": classic(8, 12)}),
     "boxes and masks": lambda root: Detection(root, v2.Compose([v2.Resize((24, 24)), v2.RandomAffine(30)])),
     "a single step": lambda root: Detection(root, v2.RandomResizedCrop(8)),
+    "steps in place": lambda root: InPlace(root, v1.RandomErasing(0.4, inplace=True)),
+    "isinstance": lambda root: AsksForTheClass(root, classic()),
+    "a handler": lambda root: Subset(Catches(root, v1.Compose([v1.RandomCrop(32), v1.ToTensor()])), range(11, -1, -1)),
     "subset": lambda root: random_split(ImageFolder(root, classic()), [8, 4])[0],
     "on top of a subset": lambda root: OnTop(Subset(ImageFolder(root), range(8)), classic()),
     "concatenation": lambda root: ConcatDataset(

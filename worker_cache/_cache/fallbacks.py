@@ -44,6 +44,10 @@ def observe(decode: Callable[[Any], Any], index: Any, code: ReachedCode) -> tupl
     return sample, evidence and f"{evidence}. {_CONSEQUENCE}"
 
 
+def is_possible(code: ReachedCode) -> bool:
+    return bool(_traced_code(code))
+
+
 @functools.lru_cache(maxsize=16)
 def _traced_code(code: ReachedCode) -> frozenset[CodeType]:
     """The user's functions and the methods of datasets, or nothing if none of them can fall back."""

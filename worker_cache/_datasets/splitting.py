@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset
 
+from worker_cache._cache import fallbacks
 from worker_cache._cache.cache import Cache
 from worker_cache._codec.compare import difference
 from worker_cache._datasets.indexing import DatasetSource, length_of
@@ -63,6 +64,15 @@ class SplitSource(DatasetSource):
             objection = f"{refusal} for this sample, so such samples are served but not stored."
         return Split.whole(self._untouched(argument)), objection
 
+    def finish(self, stored: Any, argument: Any) -> Any:
+        """Run the live steps. If they raise, a dataset that handles errors gets its chance to."""
+        try:
+            return self.split.finish(stored)
+        except Exception:
+            if not fallbacks.is_possible(self.watch.code):
+                raise
+        return self._untouched(argument)
+
     def _untouched(self, argument: Any) -> Any:
         # A copy, so that what decoding sets on itself does not land on the user's object.
         return shallow_copy(self.split.original)[argument]
@@ -80,7 +90,10 @@ class SplitSource(DatasetSource):
                 return
             # Stored samples have passed a proof, and their source data may be absent.
             is_known = not cache.location.options.spot_check and cache.contents().entries > 0
-            is_split, objection = (True, None) if is_known else self._try_samples(cache, list(arguments))
+            attempt = functools.partial(self._try_samples, cache, list(arguments))
+            # The steps are the unsplit dataset's too, which must take what they write for its own work.
+            watch = (self if self.unsplit is None else self.unsplit.source).watch
+            is_split, objection = (True, None) if is_known else watch.decoding(attempt)[0]
             with shared.editing() as facts:
                 facts.is_split = is_split
         if objection is not None:

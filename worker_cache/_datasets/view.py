@@ -58,16 +58,17 @@ class CacheView:
         if self.needs_proof:
             indices = list(indices)
             view = self.proved(indices)
-            if view.needs_proof:  # no sample could be decoded, and this raises the reason
-                return view._transformed(view.source.decode(each) for each in view.keyed(indices)[1])
-            return view.read(indices, together=together)
-        return self._transformed(self.cache.read(self.source, *self.keyed(indices), together=together))
+            if not view.needs_proof:
+                return view.read(indices, together=together)
+            arguments = view.keyed(indices)[1]  # no sample could be decoded, and this raises the reason
+            return view._transformed(map(view.source.decode, arguments), arguments)
+        keys, arguments = self.keyed(indices)
+        return self._transformed(self.cache.read(self.source, keys, arguments, together=together), arguments)
 
-    def _transformed(self, samples: Iterable[Any]) -> list[Any]:
+    def _transformed(self, samples: Iterable[Any], arguments: list[Any]) -> list[Any]:
         # Lazily, so that each sample's steps draw their random numbers before the next sample's, as without a cache.
         if isinstance(self.source, SplitSource):
-            finish = self.source.split.finish
-            samples = (finish(stored) for stored in samples)
+            samples = map(self.source.finish, samples, arguments)
         transform = self.transform
         return list(samples) if transform is None else [transform(sample) for sample in samples]
 

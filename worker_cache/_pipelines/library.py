@@ -40,6 +40,10 @@ class Library:
         """Whether a step of this library is random by itself. None if its code has to tell."""
         return None
 
+    def defers(self, pipeline: Any, step: Any) -> bool:
+        """Whether the pipeline puts this step's work off, to do it together with that of later steps."""
+        return False
+
     def steps_of(self, pipeline: Any) -> Sequence[Any]:
         steps: Sequence[Any] = pipeline.transforms
         return steps

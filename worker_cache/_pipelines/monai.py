@@ -20,6 +20,10 @@ class Monai(Library):
         # MONAI marks its random steps, as its own caches rely on that too.
         return any(base.__name__ in ("RandomizableTrait", "Randomizable") for base in type(step).__mro__)
 
+    def defers(self, pipeline: Any, step: Any) -> bool:
+        can_wait = any(base.__name__ == "LazyTrait" for base in type(step).__mro__)
+        return can_wait and bool(step.lazy if pipeline.lazy is None else pipeline.lazy)
+
     def with_steps(self, pipeline: Any, steps: list[Any]) -> Any:
         return shallow_copy(pipeline, transforms=tuple(steps))
 

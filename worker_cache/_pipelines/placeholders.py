@@ -14,12 +14,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import msgpack
+import numpy as np
+import torch
 
 from worker_cache._codec.classes import attributes
 
 Path = tuple[Any, ...]
 #: Where a result goes in the sample, the number of the call that it comes from, and its path in that call's result.
 Landing = tuple[Path, int, Path]
+#: The path of an array that occurs a second time, and that of its first occurrence.
+Repeat = tuple[Path, Path]
 
 #: Fills the place of a result in the stored sample.
 _HOLE = 0
@@ -118,23 +122,46 @@ def take_out(value: Any, landings: list[Landing], path: Path = ()) -> Any:
     return value
 
 
+def take_out_repeats(value: Any, firsts: dict[int, Path], repeats: list[Repeat], path: Path = ()) -> Any:
+    """Keep each array once. It is one object again after reading, as a step that works in place needs."""
+    if isinstance(value, (np.ndarray, torch.Tensor)):
+        if firsts.setdefault(id(value), path) == path:
+            return value
+        repeats.append((path, firsts[id(value)]))
+        return _HOLE
+    fields = _fields_of(value) if len(path) < _DEEPEST else None
+    for key, field in (fields or {}).items():
+        emptied = take_out_repeats(field, firsts, repeats, (*path, key)) if type(key) in (int, str) else field
+        if emptied is not field:
+            value = _with_field(value, key, emptied)
+    return value
+
+
+def _field(container: Any, key: Any) -> Any:
+    return container[key] if isinstance(container, (list, tuple, dict)) else getattr(container, key)
+
+
 def put_in(sample: Any, path: Path, value: Any) -> Any:
     if not path:
         return value
-    key = path[0]
-    field = sample[key] if isinstance(sample, (list, tuple, dict)) else getattr(sample, key)
-    return _with_field(sample, key, put_in(field, path[1:], value))
+    return _with_field(sample, path[0], put_in(_field(sample, path[0]), path[1:], value))
 
 
-def pack_plan(places: list[str], landings: list[Landing]) -> bytes:
-    """The place of the pipeline that each call was made to, and the landings."""
-    return bytes(msgpack.packb([places, landings]))
+def put_in_repeats(value: Any, repeats: tuple[Repeat, ...]) -> Any:
+    for path, first in repeats:
+        value = put_in(value, path, functools.reduce(_field, first, value))
+    return value
+
+
+def pack_plan(places: list[str], landings: list[Landing], repeats: list[Repeat]) -> bytes:
+    """`places` has the place of the pipeline that each call was made to."""
+    return bytes(msgpack.packb([places, landings, repeats]))
 
 
 @functools.lru_cache(maxsize=256)
-def unpack_plan(plan: bytes) -> tuple[tuple[str, ...], tuple[Landing, ...]]:
-    places, landings = msgpack.unpackb(plan, use_list=False)
-    return places, landings
+def unpack_plan(plan: bytes) -> tuple[tuple[str, ...], tuple[Landing, ...], tuple[Repeat, ...]]:
+    places, landings, repeats = msgpack.unpackb(plan, use_list=False)
+    return places, landings, repeats
 
 
 def picked(result: Any, path: Path) -> Any:

@@ -17,7 +17,7 @@ from worker_cache._identity.poll import Poll
 from worker_cache._identity.roles import joined
 from worker_cache._pipelines import placeholders, steps
 from worker_cache._pipelines.library import Library, shallow_copy
-from worker_cache._pipelines.placeholders import Landing, Placeholder, Unsplittable
+from worker_cache._pipelines.placeholders import Landing, Placeholder, Repeat, Unsplittable
 
 _DEEPEST, _LONGEST_LIST = 8, 32
 #: The calls to cut pipelines in the decode that is running: each one's place, and the input for its live steps.
@@ -36,6 +36,11 @@ class Cut:
         # Of our objects, only this attribute is hashed and watched, so the live steps are no part of the identity.
         has_settings = count and library.is_pipeline(pipeline)
         self.transform = [*self.cached_steps, library.settings_of(pipeline) if has_settings else None]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override, unused-ignore]
+        """What `isinstance` asks for. The dataset must take the branch that it would take for its pipeline."""
+        return Cut if _calls.get(None) is None else type(self.pipeline)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -230,13 +235,16 @@ class Split:
             _calls.reset(token)
         landings: list[Landing] = []
         sample = placeholders.take_out(sample, landings)
-        plan = placeholders.pack_plan([place for place, _ in calls], landings)
-        return tuple(Stored(plan, sample, tuple(inputs for _, inputs in calls)))
+        repeats: list[Repeat] = []
+        sample, inputs = placeholders.take_out_repeats((sample, tuple(each for _, each in calls)), {}, repeats)
+        plan = placeholders.pack_plan([place for place, _ in calls], landings, repeats)
+        return tuple(Stored(plan, sample, inputs))
 
     def finish(self, stored: Any) -> Any:
         """Run the live steps, and put their results into the sample."""
         plan, sample, inputs = stored
-        places, landings = placeholders.unpack_plan(plan)
+        places, landings, repeats = placeholders.unpack_plan(plan)
+        sample, inputs = placeholders.put_in_repeats((sample, inputs), repeats)
         results = [self.cuts[place].finish(each) for place, each in zip(places, inputs, strict=True)]
         for path, call, path_in_result in landings:
             sample = placeholders.put_in(sample, path, placeholders.picked(results[call], path_in_result))
@@ -245,7 +253,7 @@ class Split:
     @staticmethod
     def whole(sample: Any) -> Any:
         """A finished sample, in the form that `finish` takes."""
-        return tuple(Stored(placeholders.pack_plan([], []), sample, ()))
+        return tuple(Stored(placeholders.pack_plan([], [], []), sample, ()))
 
     def distinct_cuts(self) -> list[Cut]:
         """One for each pipeline, however many places it has."""

@@ -23,7 +23,7 @@ from worker_cache._pipelines.torchvision import Torchvision
 _LIBRARIES = (Torchvision(), Albumentations(), Monai())
 _RANDOM_NAME = re.compile(
     r"(.*_)?(rand.*|rng|dropout.*)|choices?|shuffle|permutation|urandom|uuid4|gauss|rvs|multinomial|poisson"
-    r"|(uniform|normal|bernoulli|exponential)_|uniform|bernoulli|Random.*|Beta|Normal|Uniform"
+    r"|(uniform|normal|bernoulli|exponential)_|uniform|normal|bernoulli|Random.*|Beta|Normal|Uniform"
 )
 _MOST_ITEMS = 128
 
@@ -128,9 +128,12 @@ class Parts(NamedTuple):
 
 
 def steady_steps(step: Any) -> int:
-    """How many of the flattened steps come before the first that may draw."""
-    leaves = flattened(step)
-    return next((place for place, leaf in enumerate(leaves) if may_draw(leaf)), len(leaves))
+    """How many of the flattened steps can be cached. That is all of them unless one may draw."""
+    leaves, library = flattened(step), library_of_pipeline(step)
+    count = next((place for place, leaf in enumerate(leaves) if may_draw(leaf)), len(leaves))
+    if library is None or count == len(leaves):
+        return count
+    return next((place for place, leaf in enumerate(leaves[:count]) if library.defers(step, leaf)), count)
 
 
 def cut(step: Any, count: int) -> Parts:
