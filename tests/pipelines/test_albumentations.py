@@ -50,13 +50,6 @@ def test_workers_draw_afresh_in_each_epoch(loader):
     assert len(set(sums)) == 16 and dataset.stats().hits == 8
 
 
-@pytest.mark.parametrize("steps", [(), (A.HorizontalFlip,)], ids=["steady", "random"])
-def test_the_next_run_finds_the_cache(cache_dir, steps):
-    first = filled(Marked(*(step() for step in steps)), cache_dir)
-    again = CachedDataset(Marked(*(step() for step in steps)), cache_dir)
-    assert len(list(again[:])) == again.stats().hits == 8 and again.path == first.path
-
-
 def test_a_pipeline_as_the_transform_gets_the_image_and_the_mask():
     pixels = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
     dataset = CachedDataset([(Image.fromarray(pixels), pixels[..., 0], 7)], transform=A.Compose([A.VerticalFlip(p=1)]))

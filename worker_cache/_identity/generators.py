@@ -34,20 +34,20 @@ class Held:
         self._generators[id(generator)] = generator
         if not _draws_idly(holder):
             self._telling.add(id(generator))
-        if is_read and not _is_from(holder, "albumentations") and not _is_from(holder, "monai"):
+        if is_read and not is_from(holder, "albumentations") and not is_from(holder, "monai"):
             self.depended_on.add(id(generator))
 
     def is_idle(self, generator: Any) -> bool:
         return id(generator) in self._generators and id(generator) not in self._telling
 
 
-def _is_from(value: object, package: str) -> bool:
+def is_from(value: object, package: str) -> bool:
     return any(base.__module__.partition(".")[0] == package for base in type(value).__mro__)
 
 
 def _draws_idly(step: object) -> bool:
     cls = type(step)
-    if not _is_from(step, "albumentations"):
+    if not is_from(step, "albumentations"):
         return False
     settings: Mapping[str, Any] = vars(step)
     return settings.get("p") in (0, 1) and "Random" not in cls.__name__ and not cls.__name__.endswith("Of")

@@ -20,7 +20,7 @@ import xxhash
 from worker_cache._codec import arrays, pickling
 from worker_cache._codec.classes import attributes
 from worker_cache._identity import origins, released
-from worker_cache._identity.generators import GENERATOR_TYPES
+from worker_cache._identity.generators import GENERATOR_TYPES, is_from
 from worker_cache._torch import tensors
 
 #: Starts a list that stands for something else, so that it cannot be taken for a real list.
@@ -29,6 +29,8 @@ TAG = msgpack.ExtType(0, b"")
 _CODE_TYPES = (type, types.ModuleType, types.FunctionType)
 _DICT_VIEWS: tuple[Any, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _PRIMITIVES = (type(None), bool, float, str, bytes, msgpack.ExtType)
+#: A step of albumentations keeps its own methods in an order that differs in every process, and its last call.
+_WORKING_STATE = ("_key2func", "params")
 _LONG, _WIDEST = 1000, 16
 # Before Python 3.12 a path is kept as its parts, and joining them takes ten times as long as all the rest.
 _path_contents: Callable[[Any], Any] = operator.attrgetter("_parts") if sys.version_info < (3, 12) else str
@@ -178,6 +180,8 @@ class Hasher:
                 return functions if wrapped is None else [wrapped]
         if released.is_ours(cls.__module__):
             return [origins.own_dict(value).get(name) for name in ("dataset", "transform")]
+        if self.generators is not None and is_from(value, "albumentations") and "_key2func" in origins.own_dict(value):
+            return {name: item for name, item in self.attributes(value).items() if name not in _WORKING_STATE}
         if cls.__new__ is object.__new__ and origins.is_users_class(cls):
             return self.attributes(value)
         reduced = _reduced(value)
