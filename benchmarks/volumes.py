@@ -47,6 +47,8 @@ def consume(batches: Iterable[Any]) -> int:
 def main(folder: Path) -> None:
     rows = write_scans(folder)
     theirs = monai.data.PersistentDataset(rows, pipeline(), folder / "theirs")
+    # By default it drops each volume's metadata, which is then neither copied by the live steps nor collated.
+    whole = monai.data.PersistentDataset(rows, pipeline(), folder / "whole", track_meta=True, weights_only=False)
     ours = CachedDataset(monai.data.Dataset(rows, pipeline()), folder / "ours")
     if not all(torch.equal(theirs[index]["image"], ours[index]["image"]) for index in range(LENGTH)):
         raise SystemExit("the datasets gave different samples")
@@ -54,11 +56,12 @@ def main(folder: Path) -> None:
         options = {"batch_size": 4, "shuffle": True, "num_workers": workers, "persistent_workers": bool(workers)}
         loaders = {
             "PersistentDataset": monai.data.DataLoader(theirs, **options),
+            "PersistentDataset with metadata": monai.data.DataLoader(whole, **options),
             "ours, MONAI's loader": monai.data.DataLoader(ours, **options),
             "ours, our loader": DataLoader(ours, collate_fn=monai.data.list_data_collate, **options),
         }
         contestants = {label: functools.partial(consume, loader) for label, loader in loaders.items()}
-        report(f"{LENGTH} volumes of {SIDE}^3, batch 4, {workers} workers", race(contestants, 7), LENGTH)
+        report(f"{LENGTH} volumes of {SIDE}^3, batch 4, {workers} workers", race(contestants, 5), LENGTH)
 
 
 if __name__ == "__main__":

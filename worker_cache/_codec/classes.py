@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,12 @@ MAIN = ("__main__", "__mp_main__")
 
 def _main_name() -> str:
     # A script is `__main__` when it runs, `__mp_main__` in a spawned worker and its file's name when imported.
-    return Path(getattr(sys.modules.get("__main__"), "__file__", None) or "__main__").stem
+    return _stem(getattr(sys.modules.get("__main__"), "__file__", None) or "__main__")
+
+
+@functools.cache
+def _stem(file: str) -> str:
+    return Path(file).stem
 
 
 def class_name(cls: type) -> list[str]:
