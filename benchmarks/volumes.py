@@ -49,6 +49,8 @@ def main(folder: Path) -> None:
     theirs = monai.data.PersistentDataset(rows, pipeline(), folder / "theirs")
     # By default it drops each volume's metadata, which is then neither copied by the live steps nor collated.
     whole = monai.data.PersistentDataset(rows, pipeline(), folder / "whole", track_meta=True, weights_only=False)
+    # This hands over the samples that it keeps in RAM, so no cache that keeps the metadata can be faster.
+    in_ram = monai.data.CacheDataset(rows, pipeline(), copy_cache=False, progress=False)
     ours = CachedDataset(monai.data.Dataset(rows, pipeline()), folder / "ours")
     if not all(torch.equal(theirs[index]["image"], ours[index]["image"]) for index in range(LENGTH)):
         raise SystemExit("the datasets gave different samples")
@@ -57,11 +59,12 @@ def main(folder: Path) -> None:
         loaders = {
             "PersistentDataset": monai.data.DataLoader(theirs, **options),
             "PersistentDataset with metadata": monai.data.DataLoader(whole, **options),
+            "CacheDataset, in RAM": monai.data.DataLoader(in_ram, **options),
             "ours, MONAI's loader": monai.data.DataLoader(ours, **options),
             "ours, our loader": DataLoader(ours, collate_fn=monai.data.list_data_collate, **options),
         }
         contestants = {label: functools.partial(consume, loader) for label, loader in loaders.items()}
-        report(f"{LENGTH} volumes of {SIDE}^3, batch 4, {workers} workers", race(contestants, 5), LENGTH)
+        report(f"{LENGTH} volumes of {SIDE}^3, batch 4, {workers} workers", race(contestants, 9), LENGTH)
 
 
 if __name__ == "__main__":

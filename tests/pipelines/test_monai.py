@@ -93,3 +93,11 @@ def test_lazy_steps_stay_with_the_random_ones_that_they_are_merged_with(scans):
     dataset = CachedDataset(lazy())
     assert_same(*(contents(seeded_epochs(each, monai.data.DataLoader)) for each in (dataset, lazy())))
     assert "cached: LoadImaged; live: Orientationd" in repr(dataset) and dataset.stats().hits == 8
+
+
+def test_metadata_from_monais_workers_is_whole_and_holds_no_shared_memory(scans):
+    datasets = (CachedDataset(augmented(scans)), augmented(scans))
+    got, want = (seeded_epochs(each, monai.data.DataLoader, num_workers=2)[1][0]["image"] for each in datasets)
+    assert_same({key: got.meta[key] for key in want.meta}, want.meta)
+    assert got.is_batch and len(got.applied_operations) == 4
+    assert want.meta["dim"].is_shared() and not got.meta["dim"].is_shared()

@@ -19,6 +19,7 @@ from torch.utils.data import get_worker_info
 
 from worker_cache._system import files, limits
 from worker_cache._torch import loaders
+from worker_cache._transport import metadata
 
 STRATEGIES = ("auto", "file_system", None)
 
@@ -45,14 +46,16 @@ def guard_worker(strategy: str | None) -> None:
     disable_guard()
     if strategy == "file_system":
         _use_file_system()
-        return
     # A dataset cannot know what the collate function will make, so count at the two places where storages are shared.
     accountant = _Accountant(info.num_workers)
     reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
     for cls in (torch.UntypedStorage, torch.TypedStorage):
         if cls in reducers:
             reducers[cls] = accountant.before(reducers[cls])
-    loaders.replace_stacking(accountant.before)
+    if metadata.send_by_value(reducers):
+        loaders.replace_stacking(lambda rule: metadata.keeping_fields_private(accountant.before(rule)))
+    else:
+        loaders.replace_stacking(accountant.before)
 
 
 def _use_file_system() -> None:
