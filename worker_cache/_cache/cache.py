@@ -18,7 +18,7 @@ from worker_cache._cache.policy import Verdict
 from worker_cache._cache.source import Source
 from worker_cache._cache.spot_check import Candidate
 from worker_cache._cache.trust import Access, Trust
-from worker_cache._codec.deserialize import deserialize
+from worker_cache._codec.deserialize import Planner, deserialize
 from worker_cache._codec.serialize import serialize
 from worker_cache._disk import record
 from worker_cache._disk.budget import Budget, NoRoom
@@ -78,15 +78,24 @@ class Cache:
         self._records_are_small = False
 
     def read(
-        self, source: Source, keys: Sequence[Key], arguments: Sequence[Any], *, together: bool = False
+        self,
+        source: Source,
+        keys: Sequence[Key],
+        arguments: Sequence[Any],
+        *,
+        together: bool = False,
+        plan_for: Planner | None = None,
     ) -> list[Any]:
-        """A sample for each key. With `together`, small ones may share one allocation, though they never overlap."""
+        """A sample for each key. With `together`, small ones may share one allocation, though they never overlap.
+
+        `plan_for` is a cheaper way to read a hit, for a caller that takes either form.
+        """
         access, fetched = self._look_up(source, keys, arguments, together)
         samples: list[Any] | None = fetched.built
         if samples is not None:
             self.shared.count(len(keys), 0)
             return samples
-        samples = [_ABSENT if found is None else self._sample(found) for found in fetched.records]
+        samples = [_ABSENT if found is None else self._sample(found, plan_for) for found in fetched.records]
         missing = [place for place, sample in enumerate(samples) if sample is _ABSENT]
         misses = 0
         # Put off what another process is decoding, and never wait while holding a lock.
@@ -110,7 +119,9 @@ class Cache:
         if access is None or access.verdict == Verdict.UNKNOWN:
             return access, _nothing(keys)
         if together and access.verdict == Verdict.SETTLED and self._suit_reading_together(keys):
-            return access, self.fetch(source, access.folder, np.array(keys, np.int64), arguments, split_into_samples)
+            return access, self.fetch(
+                source, access.folder, np.array(keys, np.int64), arguments, Builder(split_into_samples)
+            )
         fetched = self.fetch(source, access.folder, keys, arguments)
         if together and fetched.records and (first := fetched.records[0]) is not None:
             self._records_are_small = first.size < _LARGEST_TOGETHER
@@ -149,11 +160,10 @@ class Cache:
             self.location.report_damage(f"{problem} ({source.describe(argument)})")
         return fetched.records[0]
 
-    def _sample(self, found: Record) -> Any:
+    def _sample(self, found: Record, plan_for: Planner | None = None) -> Any:
         try:
-            return deserialize(
-                found.layout, found.body() if found.method else found.stored, allow_pickle=self._allow_pickle
-            )
+            body = found.body() if found.method else found.stored
+            return deserialize(found.layout, body, allow_pickle=self._allow_pickle, plan_for=plan_for)
         except (UnreadableError, DamageError):
             return _ABSENT
 

@@ -32,8 +32,12 @@ class Alike(NamedTuple):
     example: memoryview
 
 
-#: Makes one thing, such as a collated batch, from all the records. It returns None if it cannot.
-Builder = Callable[[Alike], Any]
+class Builder(NamedTuple):
+    """Makes one thing, such as a collated batch, from all the records. A function returns None if it cannot."""
+
+    from_alike: Callable[[Alike], Any]
+    #: The slower way, for records of any layouts. They too may lie in a mapped file.
+    from_records: Callable[[list[Record]], Any] | None = None
 
 
 class Outdated(NamedTuple):
@@ -50,32 +54,49 @@ class Fetched(NamedTuple):
     problems: dict[int, DamageError | Outdated]
 
 
+class _Checked(NamedTuple):
+    """Records that have passed their checksum."""
+
+    block: Block
+    #: One of them, or one like them, if they are known to have one layout.
+    example: Record | None
+
+
 class _Checksummed:
-    """Where the records of one layout are that have passed their checksum, in one revision of a mapped file."""
+    """Where the records are that have passed their checksum, in one revision of a mapped file."""
 
-    def __init__(self, revision: Hashable, data: NDArray[np.uint8], first: Record) -> None:
-        self.revision, self._data, self.first = revision, data, first
-        #: A start and a length for each key. The length is 0 until the record has been checked.
-        self._extents: Positions = np.zeros((0, 2), np.int64)
+    def __init__(self, revision: Hashable, data: NDArray[np.uint8]) -> None:
+        self.revision, self._data = revision, data
+        #: The first example that any thread has added.
+        self._examples: list[Record] = []
+        #: For each key a start, a length, and 1 if it has the example's layout. The length is 0 until it is checked.
+        self._extents: Positions = np.zeros((0, 3), np.int64)
 
-    def block(self, keys: Positions) -> Block | None:
+    def find(self, keys: Positions) -> _Checked | None:
         """None unless every one of these records has been checked."""
         try:
-            extents = self._extents.take(keys, axis=0)
+            starts, lengths, are_alike = self._extents.take(keys, axis=0).T
         except IndexError:
             return None
-        lengths = extents[:, 1]
-        return Block(self._data, extents[:, 0], lengths) if np.count_nonzero(lengths) == len(keys) else None
+        if np.count_nonzero(lengths) < len(keys):
+            return None
+        example = self._examples[0] if np.count_nonzero(are_alike) == len(keys) else None
+        return _Checked(Block(self._data, starts, lengths), example)
 
-    def add(self, keys: Positions, block: Block) -> None:
+    def add(self, keys: Positions, checked: _Checked) -> None:
         extents, needed = self._extents, int(keys.max()) + 1
         if needed > len(extents):
-            grown = np.zeros((2 * needed, 2), np.int64)
+            grown = np.zeros((2 * needed, 3), np.int64)
             grown[: len(extents)] = extents
             extents = self._extents = grown
-        # The length comes last, because another thread takes it for the sign that the start is there.
-        extents[keys, 0] = block.starts
-        extents[keys, 1] = block.lengths
+        if checked.example is not None:
+            self._examples.append(checked.example)
+            del self._examples[1:]
+        layout = checked.example and checked.example.layout
+        # The length comes last, because another thread takes it for the sign that the rest is there.
+        extents[keys, 0] = checked.block.starts
+        extents[keys, 2] = layout is not None and layout == self._examples[0].layout
+        extents[keys, 1] = checked.block.lengths
 
 
 class Fetcher:
@@ -91,7 +112,7 @@ class Fetcher:
     def fetch(self, keys: Keys, stamps: list[int] | None = None, build: Builder | None = None) -> Fetched:
         """The records that are whole and, if `stamps` are given, that have these stamps.
 
-        If all of them are there and have one layout, `build` gets them together.
+        If all of them are there, `build` gets them together.
         """
         if len(keys) == 1 and build is None:
             return self._one_by_one(as_list(keys), stamps, None)
@@ -101,8 +122,8 @@ class Fetcher:
             self._store.will_need(as_list(keys))
         if build is not None and isinstance(keys, np.ndarray):
             revision, known = self._store.revision(), self._checksummed
-            if known is not None and known.revision == revision and (block := known.block(keys)) is not None:
-                built = _built_from_block(block, known.first, stamps, build)
+            if known is not None and known.revision == revision and (checked := known.find(keys)) is not None:
+                built = _built_from_block(checked, keys, stamps, build)
                 # If that had to read from the disk, these are no longer the bytes that were checked.
                 if not self._note_disk_reads(before) and built is not None:
                     return Fetched(built, [], {})
@@ -150,35 +171,42 @@ class Fetcher:
         try:
             if block is None:
                 return None
-            first = record.parse_alike(block, keys, self._seed)
+            checked = _Checked(block, record.parse_alike(block, keys, self._seed))
         except DamageError:
             return None
-        if first is not None and revision is not None:
+        if revision is not None:
             known = self._checksummed
             if known is None or known.revision != revision:
-                known = self._checksummed = _Checksummed(revision, block.data, first)
-            if known.first.layout == first.layout:
-                known.add(keys, block)
-        built = None if first is None else _built_from_block(block, first, stamps, build)
+                known = self._checksummed = _Checksummed(revision, block.data)
+            known.add(keys, checked)
+        built = _built_from_block(checked, keys, stamps, build)
         self._blocks.note(worked=built is not None)
         return built
 
 
-def _built_from_block(block: Block, example: Record, stamps: list[int] | None, build: Builder) -> Any:
+def _built_from_block(checked: _Checked, keys: Positions, stamps: list[int] | None, build: Builder) -> Any:
+    block, example = checked
     if stamps is not None and record.stamps_in(block) != stamps:
         return None
-    return build(Alike(example.layout, MappedBodies(block.data, block.starts), example.stored))
+    built = None if example is None else build.from_alike(Alike(example.layout, MappedBodies(*block), example.stored))
+    if built is None and build.from_records is not None:
+        return build.from_records(record.records_in(block, keys))
+    return built
 
 
 def _built_from(records: list[Record | None], build: Builder) -> Any:
     present = [each for each in records if each is not None]
-    if len(present) < len(records) or len({each.layout for each in present}) != 1:
+    if len(present) < len(records):
+        return None
+    if build.from_records is not None:
+        return build.from_records(present)
+    if len({each.layout for each in present}) != 1:
         return None
     try:
         bodies = [each.body() for each in present]
     except CacheError:  # the package for its compression is missing, or it does not decompress
         return None
-    return build(Alike(present[0].layout, SeparateBodies(bodies), bodies[0]))
+    return build.from_alike(Alike(present[0].layout, SeparateBodies(bodies), bodies[0]))
 
 
 def as_list(keys: Keys) -> Sequence[Key]:

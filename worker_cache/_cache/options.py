@@ -29,6 +29,7 @@ class Options:
     #: From $WORKER_CACHE_RESERVE; None for the default.
     reserve: int | None
     freeze_random: bool = False
+    fuse: bool = False
 
     @classmethod
     def checked(

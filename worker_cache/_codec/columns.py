@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from worker_cache._codec import arrays
 from worker_cache._codec.deserialize import Plan, build_instance, dict_builder
 from worker_cache._codec.layout import Kind, Node
+
+Numbers = NDArray[np.int64] | int
 
 _BRIEF_COPY = 2 << 20
 _NUMBERS = {Kind.BOOL: torch.bool, Kind.INT: torch.int64, Kind.FLOAT: torch.float64}
@@ -27,6 +29,8 @@ def _item(size: int) -> np.dtype[Any]:
 class Bodies(Protocol):
     """The bodies of one batch."""
 
+    def __len__(self) -> int: ...
+
     def column(self, start: int, size: int) -> arrays.Bytes:
         """A new array with a row for each body: `size` bytes from `start`. Only its bytes count, not its dtype."""
 
@@ -35,10 +39,13 @@ class Bodies(Protocol):
 
 
 class MappedBodies:
-    """Bodies at `offsets` in one buffer."""
+    """Bodies at `offsets` in one buffer, each at the start of a record of one of these `lengths`."""
 
-    def __init__(self, data: arrays.Bytes, offsets: NDArray[np.int64]) -> None:
-        self._data, self._offsets = data, offsets
+    def __init__(self, data: arrays.Bytes, offsets: NDArray[np.int64], lengths: NDArray[np.int64]) -> None:
+        self._data, self._offsets, self._lengths = data, offsets, lengths
+
+    def __len__(self) -> int:
+        return len(self._offsets)
 
     def column(self, start: int, size: int) -> arrays.Bytes:
         # Row i of these views starts at byte i, so indexing one copies every sample in one step.
@@ -54,10 +61,31 @@ class MappedBodies:
         data, starts = self._data.data, self._offsets + starts
         return [data[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
 
+    def numbers(self, start: int, count: int) -> NDArray[np.int64]:
+        """For each of `count` integers from `start`, a row with every body's value."""
+        return np.frombuffer(self.column(start, 8 * count), np.int64).reshape(-1, count).T
+
+    def common_text(self, start: int, texts_start: int) -> bytes | None:
+        """The value of the text field at `start`, if all bodies have the same one at the same place."""
+        spans = self.column(start, 16).tobytes()
+        offset, size = np.frombuffer(spans, np.int64, 2).tolist()
+        if spans != spans[:16] * len(self) or not size:
+            return None
+        texts = self.column(texts_start + offset, size).tobytes()
+        return texts[:size] if texts == texts[:size] * len(self) else None
+
+    def addresses(self, starts: Numbers, sizes: Numbers) -> NDArray[np.int64] | None:
+        """Where one range of each body is in memory. None if a range reaches outside its record."""
+        is_inside = (starts >= 0) & (sizes >= 0) & (sizes <= self._lengths - starts)
+        return self._offsets + starts + self._data.ctypes.data if is_inside.all() else None
+
 
 class SeparateBodies:
     def __init__(self, bodies: Sequence[memoryview]) -> None:
         self._bodies = bodies
+
+    def __len__(self) -> int:
+        return len(self._bodies)
 
     def column(self, start: int, size: int) -> arrays.Bytes:
         joined = bytearray().join([body[start : start + size] for body in self._bodies])
@@ -81,8 +109,13 @@ def collator(packed: bytes, *, as_worker: bool) -> Collator | None:
     Workers stack into contiguous memory, while the main process keeps channels last. `as_worker` says which to match.
     """
     plan = Plan(packed)
+    return collator_with_holes(plan, plan.root, (), as_worker=as_worker)
+
+
+def collator_with_holes(plan: Plan, node: Node, holes: Container[int], *, as_worker: bool) -> Collator | None:
+    """The same for a part of a layout. The nodes whose `id` is among the holes are read as the number 0."""
     try:
-        return _compile(plan, plan.root, list, as_worker)
+        return _compile(plan, node, holes, list, as_worker)
     except NotColumnar:
         return None
 
@@ -96,12 +129,14 @@ def builder(node: Node) -> Callable[[Any], Any] | None:
     return list if node[0] in (Kind.TUPLE, Kind.LIST) else None
 
 
-def _compile(plan: Plan, node: Node, strings: type, as_worker: bool) -> Collator:
+def _compile(plan: Plan, node: Node, holes: Container[int], strings: type, as_worker: bool) -> Collator:
     kind = node[0]
+    if id(node) in holes:
+        return lambda bodies: torch.zeros(len(bodies), dtype=torch.int64)
     if (build := builder(node)) is not None:
         # torch leaves strings in the sequence that it had them in: a tuple from `zip`, or a list.
         sequence = list if kind in (Kind.DICT, Kind.ORDERED_DICT) else tuple
-        fields = [_compile(plan, child, sequence, as_worker) for child in node[-1]]
+        fields = [_compile(plan, child, holes, sequence, as_worker) for child in node[-1]]
         return lambda bodies: build([field(bodies) for field in fields])
     if id(node) not in plan.offsets:
         raise NotColumnar

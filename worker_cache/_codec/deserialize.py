@@ -11,7 +11,7 @@ import pickle
 import struct
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +24,8 @@ from worker_cache._errors import CacheError, DamageError, UnreadableError
 from worker_cache._torch import tensors
 
 Reader = Callable[[memoryview], Any]
+Planner = Callable[[bytes], "Plan"]
+P = TypeVar("P", bound="Plan")
 
 _SPAN = struct.Struct("<QQ")
 _NUMBERS = {Kind.BOOL: struct.Struct("?"), Kind.INT: struct.Struct("<q"), Kind.FLOAT: struct.Struct("<d")}
@@ -51,11 +53,10 @@ _PATHS = {cls.__name__: cls for cls in (pathlib.PosixPath, pathlib.PurePosixPath
 _SHORT, _LARGEST_REMEMBERED = 256, 1 << 16
 
 
-def deserialize(packed: bytes, body: memoryview, *, allow_pickle: bool = False) -> Any:
-    """The sample. It takes over `body`, which must be writable."""
+def deserialize(packed: bytes, body: memoryview, *, allow_pickle: bool = False, plan_for: Planner | None = None) -> Any:
+    """The sample. It takes over `body` if that is writable."""
     try:
-        size = len(packed)
-        plan = (_short_plan if size <= _SHORT else _long_plan if size <= _LARGEST_REMEMBERED else Plan)(packed)
+        plan = (plan_for or _plain_plans)(packed)
         if len(body) < plan.size:
             raise DamageError("a record is shorter than its layout")
         value = plan.read(body)
@@ -168,7 +169,9 @@ class Plan:
         start = self._take(node, size, layout.ARRAY_ALIGNMENT)
         stop = start + size
         # Only a field that is most of the record may keep the record alive. A kept label must not hold an image.
-        return lambda body: make(body[start:stop] if 2 * size >= len(body) else bytearray(body[start:stop]))
+        return lambda body: make(
+            body[start:stop] if 2 * size >= len(body) and not body.readonly else bytearray(body[start:stop])
+        )
 
     def _tensor(self, node: Node) -> Reader:
         dtype = arrays.torch_dtype(node[1])
@@ -183,9 +186,18 @@ class Plan:
         return self._buffer(node, dtype.itemsize, lambda buffer: np.ndarray(shape, dtype, buffer, strides=strides))
 
 
-# Ragged samples have a layout for each length, and making a plan takes as long as reading 100 kB.
-_short_plan = functools.lru_cache(maxsize=4096)(Plan)
-_long_plan = functools.lru_cache(maxsize=256)(Plan)
+def remembering(make: Callable[[bytes], P]) -> Callable[[bytes], P]:
+    """Ragged samples have a layout for each length, and making a plan takes as long as reading 100 kB."""
+    short, long = functools.lru_cache(maxsize=4096)(make), functools.lru_cache(maxsize=256)(make)
+
+    def plan_for(packed: bytes) -> P:
+        size = len(packed)
+        return (short if size <= _SHORT else long if size <= _LARGEST_REMEMBERED else make)(packed)
+
+    return plan_for
+
+
+_plain_plans = remembering(Plan)
 
 
 def dict_builder(node: Node, depth: int = 0) -> Callable[[list[Any]], Any]:

@@ -22,6 +22,7 @@ from worker_cache._datasets.wrapper import Wrapper
 from worker_cache._errors import CacheError, CacheWarning
 from worker_cache._identity.watch import Heritage
 from worker_cache._pipelines import steps
+from worker_cache._pipelines.fusing import runs
 from worker_cache._pipelines.split import Split
 from worker_cache._transport.sharing import guard_worker
 
@@ -51,6 +52,8 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         allow_pickle: Store other objects with pickle. Reading such a cache can run code from it.
         read_only: Open a finished cache, and write nothing.
         freeze_random: Cache the whole sample with its random draws, and do not warn of that.
+        fuse: Run the known torchvision steps as one compiled pass. Needs the extra `fuse`. Its crops and flips follow
+            torchvision's distributions, and its pixels are within 2 levels of 255 of torchvision's.
     """
 
     _subsets: list[Subset[Any]]
@@ -73,14 +76,18 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         allow_pickle: bool = False,
         read_only: bool = False,
         freeze_random: bool = False,
+        fuse: bool = False,
     ) -> None:
         options = Options.checked(
             cache_dir, backend, max_size, compression, fingerprint, spot_check, allow_pickle, read_only
         )
         require_choice("freeze_random", freeze_random, (True, False))
-        options = dataclasses.replace(options, freeze_random=freeze_random)
+        require_choice("fuse", fuse, (True, False))
+        options = dataclasses.replace(options, freeze_random=freeze_random, fuse=fuse)
         _require_map_style(dataset)
         require_callable("source_files", source_files)
+        if fuse:
+            runs.compiled()  # now, so that the workers do not each compile it
         self._wrap(dataset, options, transform=transform, _sharing=sharing, _files=source_files)
 
     def _find_inner(self) -> Any:
@@ -92,7 +99,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         inner, options = self._find_inner(), self._options
         source = DatasetSource(inner, self._files, None)
         manifest = self._manifest("dataset", inner, source)
-        split = Split(inner)
+        split = Split(inner, fuses=options.fuse)
         if split.cuts and not options.freeze_random:
             split_source = SplitSource(split, self._files, None, Unsplit(source, manifest))
             parts = {"cached steps": split.cached_steps()}
@@ -114,7 +121,8 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         unsplit = heritage.unsplit and Unsplit(
             DatasetSource(inner, self._files, heritage.unsplit[0]), heritage.unsplit[1]
         )
-        return SplitSource(Split(inner, heritage.counts), self._files, heritage.own, unsplit)
+        split = Split(inner, heritage.counts, fuses=self._options.fuse)
+        return SplitSource(split, self._files, heritage.own, unsplit)
 
     def _catch_up(self) -> None:
         source = self._source
@@ -150,8 +158,13 @@ class CachedDataset(Wrapper, Dataset[T_co]):
             super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        shown = super().__repr__()
-        return f"{shown[:-1]}, {self._source.split.describe()})" if isinstance(self._source, SplitSource) else shown
+        view, parts = self.__cache_view__(), [super().__repr__().removesuffix(")")]
+        if isinstance(view.source, SplitSource):
+            parts.append(view.source.split.describe())
+        if self._options.fuse:
+            fusion = view.fusion()
+            parts.append(f"fused: {'nothing' if fusion is None else ', '.join(fusion.known_steps())}")
+        return f"{', '.join(parts)})"
 
     def _check_subsets(self) -> None:
         if indexing.unwrap_subsets(self.dataset)[1] is not self._inner:

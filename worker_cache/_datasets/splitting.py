@@ -10,16 +10,18 @@ from torch.utils.data import ConcatDataset
 
 from worker_cache._cache import fallbacks
 from worker_cache._cache.cache import Cache
+from worker_cache._codec import pixels
 from worker_cache._codec.compare import difference
 from worker_cache._datasets.indexing import DatasetSource, length_of
 from worker_cache._disk.manifest import Manifest
 from worker_cache._errors import FrozenRandomnessWarning
 from worker_cache._identity import generators, origins
 from worker_cache._identity.watch import Heritage
-from worker_cache._pipelines import steps
+from worker_cache._pipelines import placeholders, steps
+from worker_cache._pipelines.fusing.recipes import Recipe
 from worker_cache._pipelines.library import shallow_copy
 from worker_cache._pipelines.placeholders import Unsplittable
-from worker_cache._pipelines.split import Split, Stored
+from worker_cache._pipelines.split import FinishCall, Split, Stored
 
 #: Each sample of the proof costs two decodes.
 _SAMPLES_PROVED, _MOST_MEMBERS_PROVED = 2, 4
@@ -64,10 +66,10 @@ class SplitSource(DatasetSource):
             objection = f"{refusal} for this sample, so such samples are served but not stored."
         return Split.whole(self._untouched(argument)), objection
 
-    def finish(self, stored: Any, argument: Any) -> Any:
+    def finish(self, stored: Any, argument: Any, *how: FinishCall) -> Any:
         """Run the live steps. If they raise, a dataset that handles errors gets its chance to."""
         try:
-            return self.split.finish(stored)
+            return self.split.finish(stored, *how)
         except Exception:
             if not fallbacks.is_possible(self.watch.code):
                 raise
@@ -96,7 +98,7 @@ class SplitSource(DatasetSource):
             is_split, objection = (True, None) if is_known else watch.decoding(attempt)[0]
             with shared.editing() as facts:
                 facts.is_split = is_split
-        if objection is not None:
+        if objection is not None and any(cut.is_random for cut in self.split.distinct_cuts()):
             shared.warn("random", FrozenRandomnessWarning, self._frozen_message(objection))
 
     def _try_samples(self, cache: Cache, arguments: list[Any]) -> tuple[bool | None, str | None]:
@@ -130,7 +132,7 @@ class SplitSource(DatasetSource):
         return list(firsts.values())[:_MOST_MEMBERS_PROVED] or arguments[:1]
 
     def _try_sample(self, argument: Any, start: generators.States, of_pipelines: list[Any]) -> bool:
-        """From one state of the generators, both ways must give the same. Returns whether a cut pipeline was used."""
+        """From one state of the generators, both ways must give the same. Returns whether a cut was of use."""
         # The untouched dataset goes first, so that no placeholder gets into a memo that the two share.
         expected = self._untouched(argument)
         end = generators.States(of_pipelines)
@@ -139,10 +141,10 @@ class SplitSource(DatasetSource):
         try:
             stored = self.split.decode(functools.partial(DatasetSource.decode, self, argument))
             drew = before.moved()
+            is_used = self._gains_by_a_cut(Stored(*stored))
             sample = self.split.finish(stored)
         except Exception as error:
             raise Unsplittable(f"raises {error!r} when its pipeline is cut") from error
-        is_used = bool(Stored(*stored).inputs)
         if is_used and drew:
             raise Unsplittable("draws random numbers or seeds a generator outside its pipeline's random steps")
         if is_used and (field := difference(expected, sample)) is not None:
@@ -150,6 +152,17 @@ class SplitSource(DatasetSource):
         if is_used and end.moved():
             raise Unsplittable("sets the state of a generator between calls to its pipeline")
         return is_used
+
+    def _gains_by_a_cut(self, stored: Stored) -> bool:
+        """Steady steps are left live only to be fused. If they cannot be, it is faster to cache their result."""
+        places, _, _ = placeholders.unpack_plan(stored.plan)
+        for place, inputs in zip(places, stored.inputs, strict=True):
+            cut = self.split.cuts[place]
+            if not self.split.fuses or cut.is_random:
+                return True
+            if len(inputs) == 1 and Recipe(cut.tail).whole_run(pixels.form_of(inputs[0])) is not None:
+                return True
+        return False
 
     def _frozen_message(self, objection: str) -> str:
         holders = [self.split.original, *getattr(self.split.original, "__dict__", {}).get("datasets", ())[:1]]

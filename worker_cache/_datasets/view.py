@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,8 +15,10 @@ from torch.utils.data import Subset
 from worker_cache._cache.cache import Cache, Contents
 from worker_cache._cache.fetch import Keys, Positions
 from worker_cache._cache.source import Source
-from worker_cache._datasets import indexing
+from worker_cache._datasets import indexing, seeds
 from worker_cache._datasets.splitting import SplitSource
+from worker_cache._pipelines.fusing.fusion import Fusion
+from worker_cache._pipelines.fusing.recipes import Draws
 from worker_cache._store.protocol import Key
 
 
@@ -53,17 +56,40 @@ class CacheView:
                 return positions, positions
         return self.keyed(indices)
 
-    def read(self, indices: Iterable[Any], *, together: bool = False) -> list[Any]:
-        """The transformed samples. With `together`, they may share one allocation."""
+    def read(self, indices: Iterable[Any], *, together: bool = False, seed: int | None = None) -> list[Any]:
+        """The transformed samples. With `together`, they may share one allocation. `seed` is for fused steps."""
         if self.needs_proof:
             indices = list(indices)
             view = self.proved(indices)
             if not view.needs_proof:
-                return view.read(indices, together=together)
+                return view.read(indices, together=together, seed=seed)
             arguments = view.keyed(indices)[1]  # no sample could be decoded, and this raises the reason
             return view._transformed(map(view.source.decode, arguments), arguments)
         keys, arguments = self.keyed(indices)
-        return self._transformed(self.cache.read(self.source, keys, arguments, together=together), arguments)
+        fusion = self.fusion()
+        if fusion is None:
+            return self._transformed(self.cache.read(self.source, keys, arguments, together=together), arguments)
+        samples = self.cache.read(self.source, keys, arguments, plan_for=fusion.plan_for)
+        return self._fused(fusion, samples, arguments, seeds.drawn() if seed is None else seed)
+
+    @property
+    def fuses(self) -> bool:
+        return self.cache.location.options.fuse
+
+    def fusion(self) -> Fusion | None:
+        """None unless `fuse` was asked for, and some step is known."""
+        if not self.fuses:
+            return None
+        fusion = Fusion(self.source.split if isinstance(self.source, SplitSource) else None, self.transform)
+        return fusion if fusion.known_steps() else None
+
+    def _fused(self, fusion: Fusion, samples: list[Any], arguments: list[Any], seed: int) -> list[Any]:
+        for place, argument in enumerate(arguments):
+            draws, sample = Draws(seed, place), samples[place]
+            if isinstance(self.source, SplitSource):
+                sample = self.source.finish(sample, argument, functools.partial(fusion.finish_call, draws))
+            samples[place] = fusion.transform(draws, sample)
+        return samples
 
     def _transformed(self, samples: Iterable[Any], arguments: list[Any]) -> list[Any]:
         # Lazily, so that each sample's steps draw their random numbers before the next sample's, as without a cache.

@@ -82,13 +82,16 @@ def pack(
     return record, view[:size] if body is None else memoryview(body)
 
 
-def parse(raw: memoryview, key: Key, seed: int) -> Record:
-    """Check a record against its checksum and its key. `seed` ties it to one identity."""
+def parse(raw: memoryview, key: Key, seed: int | None) -> Record:
+    """Check a record against its checksum and its key. `seed` ties it to one identity.
+
+    With no seed, the checksum is left out, for a record that has passed it before.
+    """
     end = len(raw) - FOOTER.size
     if end < 0:
         raise DamageError("a record is cut short")
     owner, stamp, writer, size, stored, layout_size, label_size, method, checksum = FOOTER.unpack_from(raw, end)
-    if xxh3_64_intdigest(raw[:-8], seed) != checksum:
+    if seed is not None and xxh3_64_intdigest(raw[:-8], seed) != checksum:
         raise DamageError("a record fails its checksum")
     if owner != (key.to_bytes(16, "little") if type(key) is int else key):
         raise DamageError("the index points to the record of another sample")
@@ -98,6 +101,12 @@ def parse(raw: memoryview, key: Key, seed: int) -> Record:
     index = raw[label : label + label_size].tobytes() if label_size else b""
     # This skips the named tuple's constructor, which would be a third of the cost of a small record.
     return _new(Record, (raw[stored:label].tobytes(), raw[:stored], size, method, stamp, writer, index))
+
+
+def records_in(block: Block, keys: NDArray[np.int64]) -> list[Record]:
+    """The records where they lie, once they have been checked."""
+    view, places = block.data.data, zip(block.starts.tolist(), block.lengths.tolist(), keys.tolist(), strict=True)
+    return [parse(view[start : start + length], key, None) for start, length, key in places]
 
 
 def stamps_in(block: Block) -> list[int]:

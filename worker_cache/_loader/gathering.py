@@ -17,7 +17,8 @@ from worker_cache._system import processes
 from worker_cache._torch import loaders
 
 #: A batch that is read faster than this is not worth handing to a thread.
-_QUICK_SECONDS = 8e-4
+_QUICK_SECONDS, _QUICK_FUSED_SECONDS = 8e-4, 3e-4
+#: More threads than this copy no faster. Fused steps are bound by the CPU, and get one for each worker.
 _MOST_THREADS = 4
 
 
@@ -41,7 +42,6 @@ class CacheSource:
         self._pool: ThreadPoolExecutor | None = None
         #: One for each upcoming batch. None stands for a batch that will be read when it is asked for.
         self._futures: collections.deque[Future[Any] | None] = collections.deque()
-        self._typical_seconds = 0.0
 
     def begin_epoch(self) -> bool:
         """Start reading ahead. False if the cache cannot serve this epoch."""
@@ -63,7 +63,7 @@ class CacheSource:
         if not self._attempts.is_due():
             return None
         reader = self._route.open(self._loader, upcoming[0], is_first=self._order.position == 0)
-        batch = None if reader is None else self._read(reader, upcoming[0])
+        batch = None if reader is None else self._read(reader, upcoming[0], self._order.seed())
         self._attempts.note(worked=batch is not None)
         if reader is not None and batch is not None:
             reader.count_hits(self._order.take())
@@ -78,7 +78,7 @@ class CacheSource:
             self._stop_threads()
             raise StopIteration
         future = self._futures[0]
-        batch = self._read(reader, upcoming[0]) if future is None else future.result()
+        batch = self._read(reader, upcoming[0], self._order.seed()) if future is None else future.result()
         if batch is None:
             self._stop_threads(wait=True)  # workers are about to be forked
             self._reader = None
@@ -91,22 +91,24 @@ class CacheSource:
     def _read_ahead(self, reader: Reader) -> collections.deque[Indices]:
         upcoming = self._order.upcoming(self._depth)
         while len(self._futures) < len(upcoming):
-            is_slow = self._typical_seconds > _QUICK_SECONDS
-            indices = upcoming[len(self._futures)]
-            self._futures.append(self._threads().submit(self._read, reader, indices) if is_slow else None)
+            ahead = len(self._futures)
+            job = (self._read, reader, upcoming[ahead], self._order.seed(ahead))
+            is_slow = self._route.typical_seconds > (_QUICK_FUSED_SECONDS if reader.fuses else _QUICK_SECONDS)
+            self._futures.append(self._threads(reader).submit(*job) if is_slow else None)
         return upcoming
 
-    def _read(self, reader: Reader, indices: Indices) -> Any:
+    def _read(self, reader: Reader, indices: Indices, seed: int) -> Any:
         start = time.perf_counter()
-        batch = reader.read(indices)
+        batch = reader.read(indices, seed)
         if batch is not None and self._device is not None:
             batch = loaders.pinned(batch)
-        self._typical_seconds += (time.perf_counter() - start - self._typical_seconds) / 4
+        self._route.typical_seconds += (time.perf_counter() - start - self._route.typical_seconds) / 4
         return batch
 
-    def _threads(self) -> ThreadPoolExecutor:
+    def _threads(self, reader: Reader) -> ThreadPoolExecutor:
         if self._pool is None:
-            count = min(self._loader.num_workers, processes.usable_cpus(), _MOST_THREADS)
+            count = min(self._loader.num_workers, processes.usable_cpus())
+            count = count if reader.fuses else min(count, _MOST_THREADS)
             self._pool = ThreadPoolExecutor(count, "worker_cache", _use_device, (self._device,))
         return self._pool
 

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from worker_cache._datasets import seeds
 from worker_cache._datasets.view import view_of
 from worker_cache._loader.gathering import CacheSource
-from worker_cache._loader.order import Order
+from worker_cache._loader.order import Order, SeededIndices
 from worker_cache._loader.read_ahead import ReadAhead
-from worker_cache._loader.route import Route, collates_a_cache, could_gather
+from worker_cache._loader.route import Route, collates_a_cache, could_gather, fuses
 from worker_cache._torch import loaders
 from worker_cache._transport.workers import StandIn, Workers
 
@@ -33,6 +34,7 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
         self._has_begun = False
 
     def begin_epoch(self) -> None:
+        self._order.seed_epoch()
         if self._cache is None:
             self._dataset.start()
             return
@@ -91,11 +93,12 @@ class DatasetSource:
 
     def _new_loader(self) -> Workers | DataLoader[Any]:
         loader, changes = self._loader, self._changes
-        sampler: Any = self._order.as_sampler()
+        sampler: Any = self._order.as_sampler(with_seeds=fuses(loader))
         if loader.num_workers and loader.batch_sampler is not None and (view := view_of(loader.dataset)) is not None:
             sampler = ReadAhead(sampler, view)
-        if loader.num_workers and collates_a_cache(loader):
-            changes["dataset"] = _ReadTogether(loader.dataset)
+        together = loader.num_workers > 0 and collates_a_cache(loader)
+        if together or fuses(loader):
+            changes["dataset"] = _BatchReader(loader.dataset, together=together)
         if not isinstance(loader.dataset, IterableDataset):
             changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = sampler
         copy = loaders.plain_copy(loader, **changes)
@@ -111,9 +114,19 @@ class DatasetSource:
             self._epochs.close()
 
 
-class _ReadTogether(StandIn):
-    """A cached dataset whose samples go straight into a default collation, so they can share their memory."""
+class _BatchReader(StandIn):
+    """Reads a cached dataset with what only the loader knows."""
+
+    def __init__(self, dataset: Any, *, together: bool) -> None:
+        """Samples that go straight into a default collation can be read `together`, and share their memory."""
+        super().__init__(dataset)
+        self._together = together
 
     def __getitems__(self, indices: list[Any]) -> list[Any]:
         view = view_of(self.dataset)
-        return self.dataset.__getitems__(indices) if view is None else view.read(indices, together=True)
+        seed = indices.seed if isinstance(indices, SeededIndices) else None
+        if seed is not None and get_worker_info() is not None:
+            seeds.seed_global_generators(seed)
+        if view is None:
+            return self.dataset.__getitems__(indices)  # type: ignore[no-any-return]
+        return view.read(indices, together=self._together, seed=seed)

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
+from worker_cache._datasets import seeds
 from worker_cache._identity import generators
 
 Indices = list[Any] | NDArray[np.int64]
@@ -20,6 +21,12 @@ Indices = list[Any] | NDArray[np.int64]
 
 def as_list(indices: Indices) -> list[Any]:
     return indices if isinstance(indices, list) else list(indices.tolist())
+
+
+class SeededIndices(list[Any]):
+    """A batch's indices on their way to a worker, with the seed of its fused steps."""
+
+    seed: int
 
 
 class Order:
@@ -36,15 +43,28 @@ class Order:
         self._drawn: collections.deque[Any] = collections.deque()
         #: The number of batches of this epoch that the loop has received.
         self.position = 0
+        #: The number of those that have been taken.
+        self._taken = 0
+        self._generator = loader.generator
+        self._epochs = self._epoch_seed = 0
 
     def __len__(self) -> int:
         return len(self._sampler)
+
+    def seed_epoch(self) -> None:
+        """Persistent workers without a shuffle leave the generator as it is, so the epochs are counted too."""
+        self._epoch_seed = seeds.mixed(seeds.peeked(self._generator), self._epochs, seeds.rank())
+        self._epochs += 1
+
+    def seed(self, ahead: int = 0) -> int:
+        """For the fused steps of the next batch to be taken, or of one that many batches after it."""
+        return seeds.mixed(self._epoch_seed, self._taken + ahead)
 
     def restart(self) -> None:
         started = iter(self._sampler)
         self._undrawn = _as_lists_or_arrays(self._sampler, started) if self._for_gathering else started
         self._drawn.clear()
-        self.position = 0
+        self.position = self._taken = 0
 
     def upcoming(self, count: int) -> collections.deque[Indices]:
         """Draw until `count` batches wait to be taken, or the sampler ends. Returns those that wait."""
@@ -53,18 +73,20 @@ class Order:
 
     def take(self) -> Any:
         """Raises StopIteration at the end of the epoch."""
-        return self._drawn.popleft() if self._drawn else next(self._undrawn)
+        indices = self._drawn.popleft() if self._drawn else next(self._undrawn)
+        self._taken += 1
+        return indices
 
-    def as_sampler(self) -> _Feed:
+    def as_sampler(self, *, with_seeds: bool) -> _Feed:
         """A sampler for torch's loader, which then takes the batches."""
-        return _Feed(self, continues=self._for_gathering)
+        return _Feed(self, continues=self._for_gathering, with_seeds=with_seeds)
 
 
 class _Feed:
     """After gathering, torch's loader continues the epoch. Otherwise it begins the epoch, as with any sampler."""
 
-    def __init__(self, order: Order, *, continues: bool) -> None:
-        self._order, self._continues = order, continues
+    def __init__(self, order: Order, *, continues: bool, with_seeds: bool) -> None:
+        self._order, self._continues, self._with_seeds = order, continues, with_seeds
 
     def __iter__(self) -> _Feed:
         if not self._continues:
@@ -72,8 +94,13 @@ class _Feed:
         return self
 
     def __next__(self) -> Any:
-        indices = self._order.take()
-        return as_list(indices) if self._continues else indices
+        seed, indices = self._order.seed(), self._order.take()
+        if self._continues:
+            indices = as_list(indices)
+        if self._with_seeds:
+            indices = SeededIndices(indices)
+            indices.seed = seed
+        return indices
 
 
 def _as_lists_or_arrays(batch_sampler: Any, started: Iterator[Any]) -> Iterator[Indices]:

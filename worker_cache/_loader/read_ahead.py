@@ -29,7 +29,7 @@ class ReadAhead(Iterator[Any]):
     def __next__(self) -> Any:
         indices = next(self._batches)
         folder = self._view.cache.location.opened
-        if folder is not None and type(indices) is list:
+        if folder is not None and isinstance(indices, list):
             fetcher = fetcher_of(folder)
             if fetcher.is_cold or self._count % _BATCHES_BETWEEN_PROBES == 0:
                 with contextlib.suppress(RuntimeError):  # the interpreter is exiting

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from worker_cache._codec import images
+from worker_cache._codec.pixels import Pixels
 from worker_cache._identity import generators
 from worker_cache._pipelines import placeholders, steps
 
@@ -25,31 +26,36 @@ class OnTheImage:
         self._calls = 0
 
     def __call__(self, sample: Any) -> Any:
+        return self.apply(self.pipeline, sample)
+
+    def apply(self, pipeline: Callable[..., Any], sample: Any) -> Any:
+        """Call the pipeline, or something that does its work."""
         if not self._takes_the_image:
             self._calls += 1
             is_careful = self._calls <= _CAREFUL_CALLS
             before = generators.States(steps.generators_in(self.pipeline)) if is_careful else None
             try:
-                return self.pipeline(sample)
+                return pipeline(sample)
             except Exception:
                 if not _image_keys(sample):
                     raise
             if before is not None:
                 before.restore()
-        result = self._by_keywords(sample) if self._uses_keywords else self._by_position(sample)
+        result = self._by_keywords(sample) if self._uses_keywords else self._by_position(pipeline, sample)
         self._takes_the_image = True
         return result
 
-    def _by_position(self, sample: Any) -> Any:
+    @staticmethod
+    def _by_position(pipeline: Callable[..., Any], sample: Any) -> Any:
         keys = _image_keys(sample)
         if not keys:
-            return self.pipeline(sample)
+            return pipeline(sample)
         if len(keys) > 1 and _size(sample[keys[0]]) == _size(sample[keys[1]]):
             raise TypeError(
                 f"transform= is a pipeline for one image, but the sample has two of one size, at {keys[0]!r} and "
                 f"{keys[1]!r}. Use a v2 or albumentations pipeline, which keeps them together, or a function."
             )
-        return placeholders.put_in(sample, (keys[0],), self.pipeline(sample[keys[0]]))
+        return placeholders.put_in(sample, (keys[0],), pipeline(sample[keys[0]]))
 
     def _by_keywords(self, sample: Any) -> Any:
         if isinstance(sample, dict) and "image" in sample:
@@ -78,8 +84,9 @@ def for_samples(transform: Callable[..., Any] | None) -> Callable[[Any], Any] | 
     )
 
 
-def _is_image(value: object) -> bool:
-    return images.is_image(value) or (isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim >= 2)
+def _is_image(value: Any) -> bool:
+    is_array = isinstance(value, (np.ndarray, torch.Tensor))
+    return value.ndim >= 2 if is_array else images.is_image(value) or isinstance(value, Pixels)
 
 
 def _image_keys(sample: Any) -> list[Any]:
@@ -91,7 +98,7 @@ def _image_keys(sample: Any) -> list[Any]:
 
 def _size(image: Any) -> tuple[int, ...]:
     """Height and width. Tensors have their channels first, and arrays last."""
-    if images.is_image(image):
+    if images.is_image(image) or isinstance(image, Pixels):
         return image.height, image.width
     return tuple(image.shape[-2:] if isinstance(image, torch.Tensor) else image.shape[:2])
 

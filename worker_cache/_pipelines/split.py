@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from worker_cache._codec import images
+from worker_cache._codec import images, pixels
 from worker_cache._identity import bytecode, origins, released
 from worker_cache._identity.poll import Poll
 from worker_cache._identity.roles import joined
 from worker_cache._pipelines import placeholders, steps
+from worker_cache._pipelines.fusing import operations
 from worker_cache._pipelines.library import Library, shallow_copy
 from worker_cache._pipelines.placeholders import Landing, Placeholder, Repeat, Unsplittable
+from worker_cache._pipelines.torchvision import Torchvision
 
 _DEEPEST, _LONGEST_LIST = 8, 32
 #: The calls to cut pipelines in the decode that is running: each one's place, and the input for its live steps.
@@ -30,7 +32,7 @@ class Cut:
     def __init__(self, place: str, pipeline: Any, library: Library, count: int) -> None:
         self.place, self.pipeline, self.count = place, pipeline, count
         self._uses_keywords = library.uses_keywords
-        self._head, self._tail = steps.cut(pipeline, count)
+        self._head, self.tail = steps.cut(pipeline, count)
         leaves = steps.flattened(pipeline)
         self.cached_steps, self.live_steps = leaves[:count], leaves[count:]
         # Of our objects, only this attribute is hashed and watched, so the live steps are no part of the identity.
@@ -61,12 +63,16 @@ class Cut:
         whole = inputs if self._uses_keywords or len(inputs) > 1 else inputs[0]
         return Placeholder(len(calls) - 1, len(whole) if type(whole) is tuple else None)
 
+    @property
+    def is_random(self) -> bool:
+        return any(map(steps.may_draw, self.live_steps))
+
     def _run(self, part: Any, inputs: Any) -> Any:
         return part(**inputs) if self._uses_keywords else part(*inputs)
 
     def finish(self, inputs: Any) -> Any:
-        if self._tail is not None:
-            return self._run(self._tail, inputs)
+        if self.tail is not None:
+            return self._run(self.tail, inputs)
         return inputs if self._uses_keywords or len(inputs) > 1 else inputs[0]
 
 
@@ -82,8 +88,8 @@ def _loaded(value: Any) -> Any:
 class _Copier:
     """Copies whatever lies on the way from a dataset to its random pipelines. All else is shared with the original."""
 
-    def __init__(self, counts: Mapping[str, int]) -> None:
-        self._counts = counts
+    def __init__(self, counts: Mapping[str, int], fuses: bool) -> None:
+        self._counts, self._fuses = counts, fuses
         self.cuts: dict[str, Cut] = {}
         #: Holds for as long as copying again would give the same.
         self.poll = Poll()
@@ -112,8 +118,10 @@ class _Copier:
     def _cut(self, pipeline: Any, place: str, library: Library) -> Any:
         self._watch_steps(pipeline)
         library.note_in_use(pipeline, steps.parts_of(pipeline))
-        count = steps.steady_steps(pipeline)
-        if place not in self._counts and count == len(steps.flattened(pipeline)):
+        leaves, count = steps.flattened(pipeline), steps.steady_steps(pipeline)
+        if self._fuses and isinstance(library, Torchvision):
+            count = operations.before_floats(leaves[:count])
+        if place not in self._counts and count == len(leaves):
             return pipeline
         # A cut never moves on, so that adding a steady step to the live ones keeps the cache.
         self.cuts[place] = Cut(place, pipeline, library, min(count, self._counts.get(place, count)))
@@ -201,11 +209,22 @@ class Stored(NamedTuple):
     inputs: tuple[Any, ...]
 
 
+#: Runs the live steps of a cut, given the number of the call in its sample and the input.
+FinishCall = Callable[[Cut, int, Any], Any]
+
+
+def _as_it_is(cut: Cut, call: int, inputs: Any) -> Any:
+    return cut.finish(inputs)
+
+
 class Split:
-    def __init__(self, dataset: Any, counts: Mapping[str, int] | None = None) -> None:
-        """`counts` has the number of cached steps at each place, if they are to stay as they were."""
-        self.original = dataset
-        copier = _Copier(counts or {})
+    def __init__(self, dataset: Any, counts: Mapping[str, int] | None = None, *, fuses: bool = False) -> None:
+        """`counts` has the number of cached steps at each place, if they are to stay as they were.
+
+        With `fuses`, a conversion to floats is live too, even in a pipeline that has no random step.
+        """
+        self.original, self.fuses = dataset, fuses
+        copier = _Copier(counts or {}, fuses)
         #: What is decoded and watched in the dataset's place.
         self.copy = copier.copy(dataset) if _can_hold_a_pipeline(dataset, is_root=True) else dataset
         self.cuts, self._poll = copier.cuts, copier.poll
@@ -216,7 +235,7 @@ class Split:
         """Pass on whatever has been set on the user's dataset. What decoding has set on the copy stays."""
         if self._poll.holds():
             return
-        copier = _Copier(self.counts)
+        copier = _Copier(self.counts, self.fuses)
         fresh, state = dict(origins.own_dict(copier.copy(self.original))), vars(self.copy)
         state.update({name: value for name, value in fresh.items() if self._copied.get(name, fresh) is not value})
         for name in self._copied.keys() - fresh.keys():
@@ -240,12 +259,15 @@ class Split:
         plan = placeholders.pack_plan([place for place, _ in calls], landings, repeats)
         return tuple(Stored(plan, sample, inputs))
 
-    def finish(self, stored: Any) -> Any:
+    def finish(self, stored: Any, finish_call: FinishCall = _as_it_is) -> Any:
         """Run the live steps, and put their results into the sample."""
         plan, sample, inputs = stored
         places, landings, repeats = placeholders.unpack_plan(plan)
-        sample, inputs = placeholders.put_in_repeats((sample, inputs), repeats)
-        results = [self.cuts[place].finish(each) for place, each in zip(places, inputs, strict=True)]
+        if repeats:
+            inputs = tuple(tuple(map(pixels.built, each)) if type(each) is tuple else each for each in inputs)
+            sample, inputs = placeholders.put_in_repeats((sample, inputs), repeats)
+        calls = enumerate(zip(places, inputs, strict=True))
+        results = [finish_call(self.cuts[place], call, each) for call, (place, each) in calls]
         for path, call, path_in_result in landings:
             sample = placeholders.put_in(sample, path, placeholders.picked(results[call], path_in_result))
         return sample
