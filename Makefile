@@ -2,7 +2,7 @@ PYTHON ?= python3
 # For development only. Set TORCH="torch torchvision" to take the newest releases.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 
-.PHONY: demo test lint soak bench bench-own bench-peers clean
+.PHONY: demo test lint soak bench bench-own bench-peers bench-recipes clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python -m examples.photos $(if $(DATA),"$(DATA)")
@@ -21,12 +21,18 @@ soak: .venv-dev/ready
 
 # One after the other, even under -j: they must not share the machine.
 bench:
+	$(MAKE) bench-recipes
 	$(MAKE) bench-peers
 	$(MAKE) bench-own
 
+# FFCV builds only with a C++ compiler, pkg-config and the headers of OpenCV and libturbojpeg.
+bench-recipes: .venv-bench/ready
+	.venv-bench/bin/pip install -q --no-deps -r benchmarks/recipes/requirements-ffcv.txt
+	.venv-bench/bin/python -m benchmarks.recipes --chart build/warm-epoch.png
+	.venv-bench/bin/python -m benchmarks.recipes.learning
+
 bench-peers: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.peers $(ARGS)
-	.venv-bench/bin/python -m benchmarks.peers.chart build/peers.json build/peers.png
 
 bench-own: .venv-bench/ready
 	set -e; for name in gather augment volumes filling cold scale; do .venv-bench/bin/python -m benchmarks.$$name; done

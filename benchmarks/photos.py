@@ -26,17 +26,32 @@ _PHOTOGRAPHS = (
 _SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 
 
+def _photographs(folder: str | os.PathLike[str]) -> list[tuple[Path, Image.Image]]:
+    """Each photograph, with the sub-folder for its class."""
+    photos = []
+    for name in _PHOTOGRAPHS:
+        with (files("skimage") / "data" / name).open("rb") as file:
+            photos.append((Path(folder, Path(name).stem), Image.open(file).convert("RGB")))
+    return photos
+
+
+def cut_like_imagenet(folder: str | os.PathLike[str], count: int) -> None:
+    """Write seeded JPEGs of about 500x375 pixels, all of different sizes, and a quarter of them upright."""
+    photos, rng = _photographs(folder), random.Random(0)
+    for number in range(count):
+        class_folder, photo = photos[number % len(photos)]
+        size = (rng.randint(460, 540), rng.randint(335, 415))[:: -1 if rng.random() < 0.25 else 1]
+        crop = ImageOps.fit(photo, size, bleed=rng.uniform(0, 0.1), centering=(rng.random(), rng.random()))
+        class_folder.mkdir(parents=True, exist_ok=True)
+        crop.save(class_folder / f"{number:07d}.jpg", quality=90)
+
+
 def cut_jpegs(folder: str | os.PathLike[str], count: int, size: int) -> list[Path]:
     """Write `count` square JPEGs of `size` pixels, in one sub-folder per photograph, and return their paths.
 
     The crops are seeded, so the same arguments give the same files.
     """
-    photos = []
-    for name in _PHOTOGRAPHS:
-        with (files("skimage") / "data" / name).open("rb") as file:
-            photos.append((Path(folder, Path(name).stem), Image.open(file).convert("RGB")))
-
-    rng = random.Random(0)
+    photos, rng = _photographs(folder), random.Random(0)
     paths = []
     for number in range(count):
         class_folder, photo = photos[number % len(photos)]

@@ -1,4 +1,4 @@
-"""Time epochs over JPEG photographs, or over your own folder of images, without and with the cache.
+"""Time epochs of the standard ImageNet recipe: with no cache, filling one, warm, and with fuse=True.
 
 Run it from the root of the repository:
 
@@ -14,12 +14,22 @@ import time
 from pathlib import Path
 
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Subset
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
 
-from benchmarks.photos import JpegFolder, cut_jpegs
+from benchmarks.photos import cut_like_imagenet
 from worker_cache import CachedDataset, DataLoader
 
-PHOTOS, SIZE, BATCH_SIZE, WORKERS = 1024, 224, 64, 2
+PHOTOS, BATCH_SIZE, WORKERS = 768, 64, 2
+RECIPE = transforms.Compose(
+    [
+        transforms.RandomResizedCrop(224),
+        transforms.RandomHorizontalFlip(),
+        transforms.ToTensor(),
+        transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    ]
+)
 
 
 def loader_for(kind: type[torch.utils.data.DataLoader], dataset: Dataset) -> torch.utils.data.DataLoader:
@@ -34,41 +44,44 @@ def seconds_for(loader: torch.utils.data.DataLoader) -> float:
     return time.perf_counter() - start
 
 
-def compare(photos: JpegFolder) -> None:
-    print(f"{len(photos)} images at {SIZE} x {SIZE}, batches of {BATCH_SIZE}, {WORKERS} workers\n")
-    with CachedDataset(photos) as cached:
-        plain, fast = loader_for(torch.utils.data.DataLoader, photos), loader_for(DataLoader, cached)
+def compare(photos: ImageFolder, cache_dir: Path) -> None:
+    print(f"{len(photos)} images, the ImageNet recipe, batches of {BATCH_SIZE}, {WORKERS} workers\n")
+    with CachedDataset(photos, cache_dir) as cached, CachedDataset(photos, cache_dir, fuse=True) as fused:
+        plain = loader_for(torch.utils.data.DataLoader, photos)
+        warm, fast = loader_for(DataLoader, cached), loader_for(DataLoader, fused)
         print(f"{'epoch':<10}{'seconds':>9}{'samples/s':>12}{'speed-up':>10}")
         times = []
-        for name, loader in (("uncached", plain), ("filling", fast), ("warm", fast), ("warm", fast)):
+        # A run's first epoch over a stored cache also checks it, so the fused epoch is shown twice.
+        for name, loader in (("uncached", plain), ("filling", warm), ("warm", warm), ("fused", fast), ("fused", fast)):
             times.append(seconds := seconds_for(loader))
             print(f"{name:<10}{seconds:>9.3f}{len(photos) / seconds:>12,.0f}{times[0] / seconds:>9.1f}x")
-        print(f"\n{cached.stats()}")
+        print(f"\n{fused.stats()}")
 
-        # A pass of its own, so that comparing is not timed and a large folder need not fit in memory.
-        plain, fast = loader_for(torch.utils.data.DataLoader, photos), loader_for(DataLoader, cached)
-        for expected, batch in zip(plain, fast, strict=True):
+        some = range(min(len(photos), 2 * BATCH_SIZE))
+        plain = loader_for(torch.utils.data.DataLoader, Subset(photos, some))
+        for expected, batch in zip(plain, loader_for(DataLoader, Subset(cached, some)), strict=True):
             if not all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(expected, batch, strict=True)):
-                sys.exit("FAILED: cached batches equal uncached ones")
-        print("ok: cached batches equal uncached ones")
+                sys.exit("FAILED: warm batches equal uncached ones")
+        print("ok: warm batches equal uncached ones")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.photos", description=__doc__.splitlines()[0])
-    parser.add_argument("folder", nargs="?", type=Path, help="your own images; sub-folders are searched too")
+    parser.add_argument("folder", nargs="?", type=Path, help="your own images, in one sub-folder for each class")
     folder = parser.parse_args().folder
-    if folder is None:
-        with tempfile.TemporaryDirectory() as scratch:
-            cut_jpegs(scratch, PHOTOS, SIZE)
-            compare(JpegFolder(scratch, SIZE))
-        return
-    if not folder.is_dir():
+    if folder is not None and not folder.is_dir():
         sys.exit(f"error: {folder} is not a folder" if folder.exists() else f"error: {folder} does not exist")
-    try:
-        photos = JpegFolder(folder, SIZE)
-    except FileNotFoundError as error:
-        sys.exit(f"error: {error}")
-    compare(photos)
+    with tempfile.TemporaryDirectory() as scratch:
+        if folder is None:
+            folder = Path(scratch, "photos")
+            cut_like_imagenet(folder, PHOTOS)
+        try:
+            photos = ImageFolder(folder, RECIPE, allow_empty=True)
+        except FileNotFoundError:
+            photos = None
+        if not photos:
+            sys.exit(f"error: no images under {folder}. Put them in one sub-folder for each class.")
+        compare(photos, Path(scratch, "cache"))
 
 
 if __name__ == "__main__":

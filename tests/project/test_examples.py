@@ -49,7 +49,7 @@ def claims(out):
 
 
 def epochs(out):
-    return re.findall(r"^(uncached|filling|cached|warm)\b.* \d+\.\d+", out, re.MULTILINE)
+    return re.findall(r"^(uncached|filling|cached|warm|fused)\b.* \d+\.\d+", out, re.MULTILINE)
 
 
 def test_video_tracking(run):
@@ -111,9 +111,9 @@ def test_satellite_chips_in_a_small_dev_shm(run):
 def test_photos(run):
     pytest.importorskip("skimage")
     out, _ = run(*PHOTOS)
-    assert epochs(out) == ["uncached", "filling", "warm", "warm"]
-    assert "2,048 hits, 1,024 misses" in out
-    assert claims(out) == ["cached batches equal uncached ones"]
+    assert epochs(out) == ["uncached", "filling", "warm", "fused", "fused"]
+    assert "1,536 hits, 0 misses" in out
+    assert claims(out) == ["warm batches equal uncached ones"]
 
 
 def test_photos_from_a_folder_of_mixed_images(run, tmp_path):
@@ -121,14 +121,17 @@ def test_photos_from_a_folder_of_mixed_images(run, tmp_path):
     folder = tmp_path / "my photos"
     (folder / "cats").mkdir(parents=True)
     (folder / "notes.txt").write_text("not an image")
-    for name, shape in (("wide.JPG", (30, 90, 3)), ("cats/grey.png", (50, 20)), ("cats/clear.png", (40, 40, 4))):
+    for name, shape in (("cats/wide.JPG", (30, 90, 3)), ("cats/grey.png", (50, 20)), ("cats/clear.png", (40, 40, 4))):
         image.fromarray(np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)).save(folder / name)
     out, _ = run(*PHOTOS, folder)
     assert out.startswith("3 images")
-    assert claims(out) == ["cached batches equal uncached ones"]
+    assert claims(out) == ["warm batches equal uncached ones"]
 
 
-@pytest.mark.parametrize(("name", "message"), [("missing", "{} does not exist"), ("empty", "no images under {}")])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("missing", "{} does not exist"), ("empty", "no images under {}. Put them in one sub-folder for each class.")],
+)
 def test_photos_refuses_a_bad_folder_in_one_line(run, tmp_path, name, message):
     pytest.importorskip("PIL")
     (tmp_path / "empty").mkdir()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import struct
 from collections.abc import Callable, Container, Sequence
 from typing import Any, Protocol
 
@@ -68,7 +69,7 @@ class MappedBodies:
     def common_text(self, start: int, texts_start: int) -> bytes | None:
         """The value of the text field at `start`, if all bodies have the same one at the same place."""
         spans = self.column(start, 16).tobytes()
-        offset, size = np.frombuffer(spans, np.int64, 2).tolist()
+        offset, size = struct.unpack_from("<QQ", spans)
         if spans != spans[:16] * len(self) or not size:
             return None
         texts = self.column(texts_start + offset, size).tobytes()
@@ -76,8 +77,10 @@ class MappedBodies:
 
     def addresses(self, starts: Numbers, sizes: Numbers) -> NDArray[np.int64] | None:
         """Where one range of each body is in memory. None if a range reaches outside its record."""
-        is_inside = (starts >= 0) & (sizes >= 0) & (sizes <= self._lengths - starts)
-        return self._offsets + starts + self._data.ctypes.data if is_inside.all() else None
+        spare = self._lengths - starts - sizes
+        # One of these numbers is negative if the bits of all of them together are.
+        is_outside = np.count_nonzero((starts | sizes | self._lengths - starts | spare) < 0)
+        return None if is_outside else self._offsets + starts + self._data.ctypes.data
 
 
 class SeparateBodies:

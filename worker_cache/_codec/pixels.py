@@ -142,8 +142,8 @@ class _PillowField:
     def __init__(self, plan: PixelPlan, fields: dict[str, Node]) -> None:
         self._plan = plan
         self._mode, self._size, self._info = (plan.readers[id(fields[name])] for name in ("mode", "size", "info"))
-        places = (fields["mode"], *fields["size"][1], fields["pixels"])
-        self._mode_at, self._width_at, self._height_at, self._pixels_at = (plan.offsets[id(node)] for node in places)
+        places = (fields["mode"], fields["size"][1][0], fields["pixels"])
+        self._mode_at, self._size_at, self._pixels_at = (plan.offsets[id(node)] for node in places)
 
     def pixels(self, build: Reader, body: memoryview) -> Any:
         channels = _CHANNELS.get(self._mode(body))
@@ -156,11 +156,11 @@ class _PillowField:
     def columns(self, bodies: MappedBodies) -> PixelColumns | None:
         mode = bodies.common_text(self._mode_at, self._plan.size)
         channels = None if mode is None else _CHANNELS.get(mode.decode())
-        starts, sizes = bodies.numbers(self._pixels_at, 2)
+        # The size and the span of the pixels follow each other in the body.
+        widths, heights, starts, sizes = bodies.numbers(self._size_at, 4)
         addresses = bodies.addresses(starts + self._plan.size, sizes)
         if channels is None or addresses is None:
             return None
-        (heights,), (widths,) = bodies.numbers(self._height_at, 1), bodies.numbers(self._width_at, 1)
         return PixelColumns(Form(PIL, channels), addresses, sizes, heights, widths, False)
 
 

@@ -81,7 +81,7 @@ class CacheView:
         if not self.fuses:
             return None
         fusion = Fusion(self.source.split if isinstance(self.source, SplitSource) else None, self.transform)
-        return fusion if fusion.known_steps() else None
+        return fusion if fusion.knows_a_step else None
 
     def _fused(self, fusion: Fusion, samples: list[Any], arguments: list[Any], seed: int) -> list[Any]:
         for place, argument in enumerate(arguments):

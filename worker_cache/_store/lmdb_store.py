@@ -31,6 +31,7 @@ FILES = ("data.mdb", "lock.mdb", "draft.mdb")
 _READERS = 510
 _LOCK_FILE_SIZE = 128 + 64 * _READERS
 _SMALLEST_MAP = 1 << 30
+_LARGEST_BLOCK = 24 << 20
 _FIRST_REVISION = b"\xff" * 4
 # py-lmdb 3 bundles a second engine, whose files older releases cannot open.
 _ENGINE: dict[str, Any] = {"lib_version": 0} if int(lmdb.__version__.split(".")[0]) >= 3 else {}
@@ -203,7 +204,8 @@ class LmdbStore(ForkAware):
     def read_block(self, keys: NDArray[np.int64]) -> Block | None:
         def copy(cursor: Any) -> Block | None:
             values = [_newest(cursor, key.to_bytes(16, "big")) for key in keys.tolist()]
-            return Block.joined(values) if all(values) else None
+            # A large block would be fresh memory for each batch, which is slower than a copy for each record.
+            return Block.joined(values) if all(values) and sum(map(len, values)) < _LARGEST_BLOCK else None
 
         return self._transact(copy)
 

@@ -44,7 +44,7 @@ class Store(Protocol):
         """A private, writable copy of each key's newest record, or None."""
 
     def read_block(self, keys: NDArray[np.int64]) -> Block | None:
-        """The records of these dense keys, without an object for each. None if one is missing."""
+        """The records of these dense keys, without an object for each. None if they must be read one by one."""
 
     def revision(self) -> Hashable:
         """For as long as this stays the same, a block that was read after it stays good. None promises nothing."""

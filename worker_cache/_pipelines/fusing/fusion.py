@@ -30,19 +30,26 @@ class Fusion:
 
     def __init__(self, split: Split | None, transform: Callable[[Any], Any] | None) -> None:
         self.split, self._transform = split, transform
-        self._live_steps: dict[str, Recipe] = {}
+        self._cuts = {} if split is None else split.cuts
+        self._live_steps: dict[tuple[int, int], Recipe] = {}
         #: That of `transform=`.
         self.own_recipe = Recipe(transform.pipeline if isinstance(transform, OnTheImage) else transform)
 
     def recipe_at(self, place: str) -> Recipe:
         """The live steps of the pipeline at this place in the dataset."""
-        if place not in self._live_steps:
-            self._live_steps[place] = Recipe(self.split and self.split.cuts[place].tail)
-        return self._live_steps[place]
+        cut = self._cuts[place]
+        # One pipeline may have several places.
+        key = id(cut.pipeline), cut.count
+        if key not in self._live_steps:
+            self._live_steps[key] = Recipe(cut.tail)
+        return self._live_steps[key]
 
     def recipes(self) -> list[Recipe]:
-        cuts = [] if self.split is None else self.split.distinct_cuts()
-        return [*(self.recipe_at(cut.place) for cut in cuts), self.own_recipe]
+        return [*dict.fromkeys(map(self.recipe_at, self._cuts)), self.own_recipe]
+
+    @property
+    def knows_a_step(self) -> bool:
+        return any(any(self.recipe_at(place).operations) for place in self._cuts) or any(self.own_recipe.operations)
 
     def known_steps(self) -> list[str]:
         return [name for recipe in self.recipes() for name in recipe.known_steps()]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -90,10 +92,22 @@ def operation_of(step: Any) -> Operation | None:
     try:
         if name in _POINTWISE:
             return Pointwise(is_v2, type(step), tuple(_frozen(getattr(step, each)) for each in _POINTWISE[name]))
-        takes = (pixels.PIL, pixels.TENSOR, pixels.TV_IMAGE) if is_v2 else (pixels.PIL, pixels.TENSOR)
-        return _GEOMETRIC[name](step, Geometric(is_v2, takes, (0,), 0))
-    except (AttributeError, LookupError, TypeError, ValueError):  # a setting that we cannot match
+        return _geometric(step, is_v2) if name in _GEOMETRIC else None
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):  # a setting that we cannot match
         return None
+
+
+#: For each step, a copy of its attributes and the operation that they gave. Comparing is far quicker than reading.
+_read_before: weakref.WeakKeyDictionary[Any, tuple[dict[str, Any], Geometric]] = weakref.WeakKeyDictionary()
+
+
+def _geometric(step: Any, is_v2: bool) -> Geometric:
+    known = _read_before.get(step)
+    if known is None or known[0] != vars(step):
+        takes = (pixels.PIL, pixels.TENSOR, pixels.TV_IMAGE) if is_v2 else (pixels.PIL, pixels.TENSOR)
+        operation = _GEOMETRIC[type(step).__name__](step, Geometric(is_v2, takes, (0,), 0))
+        known = _read_before[step] = copy.deepcopy(vars(step)), operation
+    return known[1]
 
 
 def before_floats(steps: list[Any]) -> int:

@@ -52,7 +52,7 @@ class Recipe:
     def whole_run(self, form: Form | None) -> Run | None:
         """A run of all the steps that gives a tensor, if there is one for this form."""
         run = None if form is None else self._run(0, form)
-        return run if run is not None and run.end == len(self.steps) and run.gives_tensors else None
+        return run if run is not None and run.is_whole else None
 
     def _run(self, start: int, form: Form) -> Run:
         run = self._runs.get((start, form))
@@ -78,9 +78,11 @@ class Recipe:
             return None
         path, image, form = found
         run = self._run(start, form)
+        if not run.is_worthwhile:
+            return None
         # Only v2 finds the image in a sample by itself.
         takes_it = not path or all(operation and operation.is_v2 for operation in self.operations[start : run.end])
-        result = run.one(pixels.pixels_of(image, form), *draws) if takes_it and run.is_worthwhile else None
+        result = run.one(pixels.pixels_of(image, form), *draws) if takes_it else None
         return None if result is None else (placeholders.put_in(value, path, result), run.end)
 
 

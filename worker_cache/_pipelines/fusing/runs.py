@@ -70,9 +70,11 @@ class Run:
         if levels.kind == pixels.PIL:
             self._output = tables.INTERLEAVED_BYTES
         self.gives_tensors = levels.kind in (pixels.TENSOR, pixels.TV_IMAGE)
-        # Taking the pixels out of an image costs more than a crop or a flip does. The first step gets them for free.
-        is_costly = any(each.has_resize for each in self._passes) or self._output == tables.PLANAR_FLOATS
-        self.is_worthwhile = self.end > start and (start == 0 or is_costly)
+        #: Whether the run does all the steps and gives a tensor, so that it can make whole batches.
+        self.is_whole = start == 0 and self.end == len(steps) > 0 and self.gives_tensors
+        # A flip is quicker as it is. So is a crop, unless it comes first and finds the pixels ready in the record.
+        moves_much = any(each.has_resize or (each.has_crop and start == 0) for each in self._passes)
+        self.is_worthwhile = self.is_whole or moves_much or self._output == tables.PLANAR_FLOATS
 
     def _new_pass(self) -> _Pass:
         channels = np.zeros(self._form.channels, tables.CHANNEL)
@@ -118,8 +120,7 @@ class Run:
 
     def one(self, image: Pixels, seed: int, place: int) -> Any:
         """What the steps make of an image. None if they have to run as they are."""
-        data = image.data
-        row = (_address(data), len(data), image.height, image.width, self._form.channels, image.is_planar)
+        row = (*_span(image.data), image.height, image.width, self._form.channels, image.is_planar)
         rendered = self._render(np.array([row], tables.IMAGE), seed, place, _fresh)
         if rendered is None:
             return None
@@ -157,7 +158,7 @@ class Run:
                 return None
             results, memory = _room_for(windows, self._form.channels)
             between.append(memory)
-            if not render(images, windows, each.rounding, each.channels, tables.INTERLEAVED_BYTES, memory):
+            if not render(images, windows, each.rounding, each.channels, tables.INTERLEAVED_BYTES, *_span(memory)):
                 return None
             images = results
         last = self._passes[-1]
@@ -166,12 +167,14 @@ class Run:
             return None
         value_size = 4 if self._output == tables.PLANAR_FLOATS else 1
         memory = allocate(len(images) * self._form.channels * height * width * value_size)
-        is_sound = render(images, windows, last.rounding, last.channels, self._output, memory)
+        is_sound = render(images, windows, last.rounding, last.channels, self._output, *_span(memory))
         return (memory, height, width) if is_sound else None
 
     def _tensor(self, memory: Bytes, shape: tuple[int, ...]) -> torch.Tensor:
         written = np.float32 if self._output == tables.PLANAR_FLOATS else np.uint8
-        return torch.from_numpy(np.ndarray(shape, written, memory)).to(self._levels.dtype)
+        tensor = torch.from_numpy(np.ndarray(shape, written, memory))
+        # Even a conversion that does nothing would hand the GIL to another thread.
+        return tensor if tensor.dtype == self._levels.dtype else tensor.to(self._levels.dtype)
 
 
 def _rounding(step: Geometric, levels: Levels) -> int:
@@ -191,8 +194,9 @@ def _fresh(size: int) -> Bytes:
     return np.empty(size, np.uint8)
 
 
-def _address(data: Bytes) -> int:
-    return data.ctypes.data
+def _span(data: Bytes) -> tuple[int, int]:
+    """Address and size."""
+    return data.ctypes.data, len(data)
 
 
 def _room_for(windows: Table, channels: int) -> tuple[Table, Bytes]:
@@ -202,11 +206,11 @@ def _room_for(windows: Table, channels: int) -> tuple[Table, Bytes]:
     images["channels"] = channels
     sizes = images["size"] = images["height"] * images["width"] * channels
     memory = _fresh(int(sizes.sum()))
-    images["address"] = _address(memory) + np.cumsum(sizes) - sizes
+    images["address"] = memory.ctypes.data + np.cumsum(sizes) - sizes
     return images, memory
 
 
 def columns_of(images: Sequence[Pixels]) -> PixelColumns:
     """The images must have one form, and must be kept for as long as the result is used."""
-    rows = [(_address(each.data), len(each.data), each.height, each.width, each.is_planar) for each in images]
+    rows = [(*_span(each.data), each.height, each.width, each.is_planar) for each in images]
     return PixelColumns(images[0].form, *np.array(rows, np.int64).T)

@@ -95,34 +95,52 @@ def _padded(axis: Any, index: int) -> int:
     return min(max(index, 0), last)
 
 
-@helper
-def _fill(out: Picture, rows: Any, columns: Any, channels: Table) -> None:
-    for c in range(out.channels):
+@inlined
+def _fill(out: Picture, channels: Table, top: int, bottom: int, left: int, right: int) -> None:
+    for c in range(out.channels if left < right else 0):
         value = channels[c].fill * channels[c].scale + channels[c].shift
-        for pixel in range(rows.length * columns.length):
-            out.values[_unsigned(c * out.channel_step + pixel * out.pixel_step)] = value
+        for y in range(top, bottom):
+            at = c * out.channel_step + y * out.row_step
+            for x in range(left, right):
+                out.values[_unsigned(at + x * out.pixel_step)] = value
+
+
+@helper
+def _fill_borders(out: Picture, rows: Any, columns: Any, channels: Table) -> None:
+    (first_row, height), (first_column, width) = _visible(rows), _visible(columns)
+    if not height or not width:
+        _fill(out, channels, 0, rows.length, 0, columns.length)
+        return
+    top, left = _place(rows, first_row, height), _place(columns, first_column, width)
+    _fill(out, channels, 0, top, 0, columns.length)
+    _fill(out, channels, top, top + height, 0, left)
+    _fill(out, channels, top, top + height, left + width, columns.length)
+    _fill(out, channels, top + height, rows.length, 0, columns.length)
 
 
 @helper
 def _copy(image: Picture, rows: Any, columns: Any, channels: Table, out: Picture) -> None:
+    """Put the window's bytes together first, so that all of its pixels can be written in one long loop."""
+    height, width, step = rows.length, columns.length, image.pixel_step
+    memory = np.empty(height * width * image.channels, np.uint8)
+    window = _picture(memory, height, width, image.channels, step == 1)
     first, count = _visible(columns)
-    for y in range(rows.first, rows.first + rows.length):
-        row = _padded(rows, y)
-        if row < 0:
-            continue
-        start = (rows.box_start + row) * image.row_step + columns.box_start * image.pixel_step
-        at = _place(rows, y, 1) * out.row_step
-        visible_at = at + _place(columns, first, count) * out.pixel_step
-        _write(image, start + first * image.pixel_step, out, visible_at, count, columns.is_flipped, channels)
-        if columns.mode == tables.CONSTANT:
-            continue
-        for x in range(columns.first, columns.first + columns.length):
-            if not first <= x < first + count:
-                pixel = start + _padded(columns, x) * image.pixel_step
-                place = at + _place(columns, x, 1) * out.pixel_step
-                for c in range(image.channels):
-                    level = image.values[pixel + c * image.channel_step]
-                    out.values[place + c * out.channel_step] = level * channels[c].scale + channels[c].shift
+    for plane in range(image.channels // step):
+        for y in range(height):
+            row = _padded(rows, rows.first + y)
+            if row < 0:
+                continue
+            start = plane * image.channel_step + (rows.box_start + row) * image.row_step + columns.box_start * step
+            # Writing the pixels backwards flips both axes, so the rows are turned over to make up for that.
+            place = height - 1 - y if rows.is_flipped != columns.is_flipped else y
+            at = plane * window.channel_step + place * window.row_step - columns.first * step
+            tools.copy_bytes(memory, at + first * step, image.values, start + first * step, count * step)
+            if columns.mode == tables.CONSTANT:
+                continue
+            for x in range(columns.first, columns.first + width):
+                if not first <= x < first + count:
+                    tools.copy_bytes(memory, at + x * step, image.values, start + _padded(columns, x) * step, step)
+    _write(window, 0, out, 0, height * width, columns.is_flipped, channels)
 
 
 @inlined
@@ -273,14 +291,14 @@ def _resized_in_width(image: Picture, rows: Any, columns: Any) -> Picture:
 
 @helper
 def _render_one(image: Picture, rows: Any, columns: Any, rounding: int, channels: Table, out: Picture) -> None:
-    if _visible(rows)[1] < rows.length or _visible(columns)[1] < columns.length:
-        _fill(out, rows, columns, channels)
     if columns.resized != columns.box_length and _must_begin_with_width(rows, columns, rounding):
         image = _resized_in_width(image, rows, columns)
     if rows.resized == rows.box_length and columns.resized == columns.box_length:
         _copy(image, rows, columns, channels, out)
     else:
         _resample(image, rows, columns, rounding, channels, out)
+    if columns.mode == tables.CONSTANT:
+        _fill_borders(out, rows, columns, channels)
 
 
 @inlined
@@ -304,11 +322,14 @@ def _is_sound(image: Any, rows: Any, columns: Any, channels: int) -> bool:
     numba.int64,
     table_of(tables.CHANNEL),
     numba.int64,
-    table_of(np.dtype(np.uint8)),
+    numba.int64,
+    numba.int64,
     releases_the_gil=True,
 )
-def render(images: Table, windows: Table, rounding: int, channels: Table, output: int, memory: Table) -> bool:
-    """Write the results one after the other into `memory`. False if a size is impossible, as in a damaged record."""
+def render(images: Table, windows: Table, rounding: int, channels: Table, output: int, address: int, size: int) -> bool:
+    """Write the results one after the other from `address`. False if a size is impossible, as in a damaged record."""
+    # This is no argument, because FFCV changes Numba's type for an array of bytes in the whole process.
+    memory = numba.carray(tools.pointer_to(address), size)
     used = 0
     for number in range(len(images)):
         image, rows, columns = images[number], windows[number, 0], windows[number, 1]

@@ -54,6 +54,21 @@ def pointer_to(typing_context: Any, address: Any) -> Any:
     return pointer(types.int64), generate
 
 
+def _item_at(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    return builder.gep(cgutils.create_struct_proxy(array_type)(context, builder, array).data, [index])
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def copy_bytes(typing_context: Any, target: Any, at: Any, source: Any, start: Any, count: Any) -> Any:
+    """`target[at : at + count] = source[start : start + count]`, with no test for an overlap."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        places = _item_at(context, builder, target, *arguments[:2]), _item_at(context, builder, source, *arguments[2:4])
+        cgutils.raw_memcpy(builder, *places, arguments[4], 1)
+
+    return types.void(target, types.intp, source, types.intp, types.intp), generate
+
+
 # The rest is for four floats in one register. That filters the channels of a pixel at once, which Numba's own
 # vectoriser does not do.
 LANES = 4
@@ -75,8 +90,7 @@ _lanes = _LanesType()
 
 
 def _lanes_at(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
-    data = cgutils.create_struct_proxy(array_type)(context, builder, array).data
-    return builder.bitcast(builder.gep(data, [index]), _VECTOR.as_pointer())
+    return builder.bitcast(_item_at(context, builder, array_type, array, index), _VECTOR.as_pointer())
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -1,0 +1,36 @@
+"""The recipes as FFCV's own examples write them, over raw pixels."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ffcv import DatasetWriter, Loader, fields, transforms
+from ffcv.fields import decoders
+from ffcv.loader import OrderOption
+
+from benchmarks.recipes.workloads import MEAN, STD
+
+FIRST_STEPS = {
+    "imagenet": lambda: [decoders.RandomResizedCropRGBImageDecoder((224, 224)), transforms.RandomHorizontalFlip()],
+    "cifar": lambda: [
+        decoders.SimpleRGBImageDecoder(),
+        transforms.RandomTranslate(4),
+        transforms.RandomHorizontalFlip(),
+    ],
+    "validation": lambda: [decoders.CenterCropRGBImageDecoder((224, 224), 224 / 256)],
+    "already cropped": lambda: [decoders.SimpleRGBImageDecoder()],
+}
+
+
+def loader(steps: str, dataset: Any, path: Path, batch_size: int, workers: int) -> Any:
+    columns = {"image": fields.RGBImageField(write_mode="raw"), "label": fields.IntField()}
+    DatasetWriter(str(path), columns, num_workers=workers).from_indexed_dataset(dataset)
+    normalize = transforms.NormalizeImage(np.array(MEAN) * 255, np.array(STD) * 255, np.float32)
+    pipelines = {
+        "image": [*FIRST_STEPS[steps](), normalize, transforms.ToTensor(), transforms.ToTorchImage()],
+        "label": [decoders.IntDecoder(), transforms.ToTensor()],
+    }
+    options = {"order": OrderOption.RANDOM, "os_cache": True, "drop_last": False}
+    return Loader(str(path), batch_size, num_workers=workers, pipelines=pipelines, **options)
