@@ -27,10 +27,8 @@ FUSED, FFCV = "worker_cache, fuse=True", "FFCV, raw pixels"
 
 class InRam(Dataset[tuple[torch.Tensor, int]]):
     def __init__(self, dataset: Any, workload: Workload) -> None:
-        self.samples = [
-            (v2.functional.pil_to_tensor(image), label)
-            for image, label in map(dataset.__getitem__, range(len(dataset)))
-        ]
+        decoded = map(dataset.__getitem__, range(len(dataset)))
+        self.samples = [(v2.functional.pil_to_tensor(image), label) for image, label in decoded]
         floats = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
         self.transform = v2.Compose([*workload.first_steps(v2), *floats, *workload.last_steps(v2)])
 

@@ -55,9 +55,7 @@ def accuracy(seed: int, *, fuse: bool) -> float:
 def main() -> None:
     for fuse in (False, True):
         scores = [accuracy(seed, fuse=fuse) for seed in SEEDS]
-        print(
-            f"fuse={fuse}: {statistics.mean(scores):.1%} ({min(scores):.1%}-{max(scores):.1%}) over {len(scores)} seeds"
-        )
+        print(f"fuse={fuse}: {statistics.mean(scores):.1%} ({min(scores):.1%}-{max(scores):.1%})")
 
 
 if __name__ == "__main__":

@@ -77,11 +77,11 @@ class CacheView:
         return self.cache.location.options.fuse
 
     def fusion(self) -> Fusion | None:
-        """None unless `fuse` was asked for, and some step is known."""
+        """None unless `fuse` was asked for, and may help."""
         if not self.fuses:
             return None
         fusion = Fusion(self.source.split if isinstance(self.source, SplitSource) else None, self.transform)
-        return fusion if fusion.knows_a_step else None
+        return fusion if fusion.may_gain else None
 
     def _fused(self, fusion: Fusion, samples: list[Any], arguments: list[Any], seed: int) -> list[Any]:
         for place, argument in enumerate(arguments):

@@ -48,15 +48,15 @@ class Fusion:
         return [*dict.fromkeys(map(self.recipe_at, self._cuts)), self.own_recipe]
 
     @property
-    def knows_a_step(self) -> bool:
-        return any(any(self.recipe_at(place).operations) for place in self._cuts) or any(self.own_recipe.operations)
+    def may_gain(self) -> bool:
+        return any(recipe.may_gain for recipe in self.recipes())
 
     def known_steps(self) -> list[str]:
         return [name for recipe in self.recipes() for name in recipe.known_steps()]
 
     def settings(self) -> list[Any]:
         """Equal for two fusions whose known steps do the same. It can be pickled."""
-        return [recipe.operations for recipe in self.recipes()]
+        return [{place: self.recipe_at(place).operations for place in self._cuts}, self.own_recipe.operations]
 
     @property
     def could_make_batches(self) -> bool:
@@ -69,7 +69,7 @@ class Fusion:
         """How to read a record so that the images which go into the steps stay `Pixels`."""
         if self.split is not None:
             return _SPLIT_PLANS
-        return _SAMPLE_PLANS if any(self.own_recipe.operations[:1]) else None
+        return _SAMPLE_PLANS if self.own_recipe.may_gain and self.own_recipe.operations[0] else None
 
     def finish_call(self, draws: Draws, cut: Cut, call: int, inputs: Any) -> Any:
         """What `Cut.finish` does."""
@@ -79,7 +79,7 @@ class Fusion:
         return cut.finish(inputs)
 
     def transform(self, draws: Draws, sample: Any) -> Any:
-        if not isinstance(self._transform, OnTheImage) or not any(self.own_recipe.operations):
+        if not isinstance(self._transform, OnTheImage) or not self.own_recipe.may_gain:
             return sample if self._transform is None else self._transform(sample)
         fused = functools.partial(self.own_recipe, draws=draws.for_call(TRANSFORM_CALL))
         return with_images_built(self._transform.apply(fused, sample))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import functools
 import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from worker_cache._codec import pixels
@@ -93,7 +94,7 @@ def operation_of(step: Any) -> Operation | None:
         if name in _POINTWISE:
             return Pointwise(is_v2, type(step), tuple(_frozen(getattr(step, each)) for each in _POINTWISE[name]))
         return _geometric(step, is_v2) if name in _GEOMETRIC else None
-    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):  # a setting that we cannot match
+    except (AttributeError, LookupError, TypeError, ValueError):  # a setting that we cannot match
         return None
 
 
@@ -102,12 +103,21 @@ _read_before: weakref.WeakKeyDictionary[Any, tuple[dict[str, Any], Geometric]] =
 
 
 def _geometric(step: Any, is_v2: bool) -> Geometric:
-    known = _read_before.get(step)
-    if known is None or known[0] != vars(step):
-        takes = (pixels.PIL, pixels.TENSOR, pixels.TV_IMAGE) if is_v2 else (pixels.PIL, pixels.TENSOR)
-        operation = _GEOMETRIC[type(step).__name__](step, Geometric(is_v2, takes, (0,), 0))
-        known = _read_before[step] = copy.deepcopy(vars(step)), operation
-    return known[1]
+    with contextlib.suppress(KeyError, ValueError, RuntimeError):  # a new array or tensor cannot be compared
+        attributes, operation = _read_before[step]
+        if attributes == vars(step):
+            return operation
+    takes = (pixels.PIL, pixels.TENSOR, pixels.TV_IMAGE) if is_v2 else (pixels.PIL, pixels.TENSOR)
+    operation = _GEOMETRIC[type(step).__name__](step, Geometric(is_v2, takes, (0,), 0))
+    attributes = {name: held.copy() if isinstance(held, (list, dict)) else held for name, held in vars(step).items()}
+    _read_before[step] = attributes, operation
+    return operation
+
+
+def is_costly(operation: Operation | None) -> bool:
+    if isinstance(operation, Geometric):
+        return operation.kind in (*tables.RESIZES, *tables.CROPS)
+    return operation is not None and operation.cls.__name__ in _TO_FLOATS
 
 
 def before_floats(steps: list[Any]) -> int:
@@ -169,6 +179,8 @@ def _random_resized_crop(step: Any, operation: Geometric) -> Geometric:
     height, width = _lengths(step.size)
     least_area, most_area = map(float, step.scale)
     least_ratio, most_ratio = map(float, step.ratio)
+    # v2 draws from the logarithms that it took of the argument, whatever has been set since.
+    _require(not operation.is_v2 or np.allclose(step._log_ratio.exp().tolist(), (least_ratio, most_ratio)))
     _require(0 <= least_area <= most_area < _LONGEST_EDGE and 0 < least_ratio <= most_ratio < _LONGEST_EDGE)
     return _resizing(step, operation)._replace(
         kind=tables.RANDOM_RESIZED_CROP,

@@ -46,8 +46,14 @@ class Recipe:
     def is_wholly_known(self) -> bool:
         return bool(self.steps) and all(self.operations)
 
+    @property
+    def may_gain(self) -> bool:
+        """Whether fusing could be quicker than running the steps. Flips between unknown steps are not."""
+        return self.is_wholly_known or any(map(operations.is_costly, self.operations))
+
     def known_steps(self) -> list[str]:
-        return [name_of(step) for step, operation in zip(self.steps, self.operations, strict=True) if operation]
+        known = zip(self.steps, self.operations, strict=True) if self.may_gain else ()
+        return [name_of(step) for step, operation in known if operation]
 
     def whole_run(self, form: Form | None) -> Run | None:
         """A run of all the steps that gives a tensor, if there is one for this form."""
