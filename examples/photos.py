@@ -19,7 +19,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from benchmarks.photos import cut_like_imagenet
-from worker_cache import CachedDataset, DataLoader
+from worker_cache import CachedDataset, CacheError, DataLoader
 
 PHOTOS, BATCH_SIZE, WORKERS = 768, 64, 2
 RECIPE = transforms.Compose(
@@ -42,6 +42,16 @@ def seconds_for(loader: torch.utils.data.DataLoader) -> float:
     for _ in loader:
         pass
     return time.perf_counter() - start
+
+
+def drop_bad_files(photos: ImageFolder, cache_dir: Path) -> None:
+    """Name the files that do not decode, and take them out of the dataset."""
+    with CachedDataset(photos, cache_dir, source_files=lambda index: photos.samples[index][0]) as trial:
+        failed = trial.warm(errors="skip", progress=False).failed
+        trial.clear()
+    for text in failed.values():
+        print(f"skipped: {text}")
+    photos.samples = [sample for index, sample in enumerate(photos.samples) if index not in failed]
 
 
 def compare(photos: ImageFolder, cache_dir: Path) -> None:
@@ -81,6 +91,10 @@ def main() -> None:
             photos = None
         if not photos:
             sys.exit(f"error: no images under {folder}. Put them in one sub-folder for each class.")
+        try:
+            drop_bad_files(photos, Path(scratch, "trial"))
+        except CacheError as error:
+            sys.exit(f"error: {error}")
         compare(photos, Path(scratch, "cache"))
 
 

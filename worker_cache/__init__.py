@@ -14,6 +14,7 @@ if _typing.TYPE_CHECKING:
     from worker_cache._loader.fd_budget import FdBudget, fd_budget
     from worker_cache._loader.prefetch import prefetch
     from worker_cache._loader.sampler import NodeLocalSampler
+    from worker_cache._loader.stats import LoaderStats
 
 __all__ = [
     "CacheError",
@@ -26,6 +27,7 @@ __all__ = [
     "Estimate",
     "FdBudget",
     "FrozenRandomnessWarning",
+    "LoaderStats",
     "NodeLocalSampler",
     "StaleCacheWarning",
     "cached",
@@ -44,6 +46,7 @@ _HOMES = {
     "FdBudget": "_loader.fd_budget",
     "fd_budget": "_loader.fd_budget",
     "prefetch": "_loader.prefetch",
+    "LoaderStats": "_loader.stats",
     "NodeLocalSampler": "_loader.sampler",
 }
 

@@ -123,8 +123,11 @@ def test_photos_from_a_folder_of_mixed_images(run, tmp_path):
     (folder / "notes.txt").write_text("not an image")
     for name, shape in (("cats/wide.JPG", (30, 90, 3)), ("cats/grey.png", (50, 20)), ("cats/clear.png", (40, 40, 4))):
         image.fromarray(np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)).save(folder / name)
+    (folder / "cats/junk.jpg").write_text("not an image")
+    (folder / "cats/cut.png").write_bytes((folder / "cats/clear.png").read_bytes()[:900])
     out, _ = run(*PHOTOS, folder)
-    assert out.startswith("3 images")
+    first, second, third, *_ = out.splitlines()
+    assert "cut.png" in first + second and "junk.jpg" in first + second and third.startswith("3 images")
     assert claims(out) == ["warm batches equal uncached ones"]
 
 
@@ -153,3 +156,9 @@ def test_ddp_training(run):
 
 def test_slurm_recipe_is_valid_shell(run):
     assert run("bash", "-n", "examples/train.slurm") == ("", "")
+
+
+def test_frozen_encoder(run):
+    out, _ = run(sys.executable, "-m", "examples.frozen_encoder")
+    assert int(re.search(r"accuracy: (\d+)%", out)[1]) > 80
+    assert "Route: gather." in out and "100% of reads were hits" in out

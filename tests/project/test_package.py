@@ -11,7 +11,7 @@ import worker_cache
 
 def test_the_public_names():
     names = "CachedDataset CachedIterableDataset cached DataLoader fd_budget prefetch"
-    names += " NodeLocalSampler CacheStats Estimate FdBudget"
+    names += " NodeLocalSampler CacheStats Estimate FdBudget LoaderStats"
     names += " CacheError CacheWarning StaleCacheWarning FrozenRandomnessWarning CacheFullWarning"
     assert (
         sorted(worker_cache.__all__) == [name for name in dir(worker_cache) if name[0] != "_"] == sorted(names.split())

@@ -18,6 +18,7 @@ from worker_cache._cache.policy import Verdict
 from worker_cache._cache.source import Source
 from worker_cache._cache.spot_check import Candidate
 from worker_cache._cache.trust import Access, Trust
+from worker_cache._cache.windows import Windows
 from worker_cache._codec.deserialize import Planner, deserialize
 from worker_cache._codec.serialize import serialize
 from worker_cache._disk import record
@@ -85,12 +86,14 @@ class Cache:
         *,
         together: bool = False,
         plan_for: Planner | None = None,
+        windows: Windows | None = None,
     ) -> list[Any]:
         """A sample for each key. With `together`, small ones may share one allocation, though they never overlap.
 
         `plan_for` is a cheaper way to read a hit, for a caller that takes either form.
+        With `windows`, large hits are lent.
         """
-        access, fetched = self._look_up(source, keys, arguments, together)
+        access, fetched = self._look_up(source, keys, arguments, together, windows)
         samples: list[Any] | None = fetched.built
         if samples is not None:
             self.shared.count(len(keys), 0)
@@ -98,6 +101,12 @@ class Cache:
         samples = [_ABSENT if found is None else self._sample(found, plan_for) for found in fetched.records]
         missing = [place for place, sample in enumerate(samples) if sample is _ABSENT]
         misses = 0
+        if len(missing) > 1 and source.batch_size > 1:
+            decoded_together = self.decode_together(source, {keys[place]: arguments[place] for place in missing})
+            for place in missing:
+                samples[place] = decoded_together.pop(keys[place], _ABSENT)
+                misses += samples[place] is not _ABSENT
+            access = self.trust.access(source)
         # Put off what another process is decoding, and never wait while holding a lock.
         for wait in (False, True) if missing else ():
             for place in missing:
@@ -112,8 +121,49 @@ class Cache:
         access = self.trust.access(source)
         return self._obtain(source, access, key, argument, wait, strict=True)[0] is not _ABSENT
 
+    def decode_together(self, source: Source, arguments: dict[Key, Any], *, strict: bool = False) -> dict[Key, Any]:
+        """Decode and store in batches what is missing and nobody else is at. The caller reads the others singly."""
+        samples: dict[Key, Any] = {}
+        keys = list(arguments)
+        for start in range(0, len(keys), source.batch_size):
+            if self.shared.facts.batches_agree is False:
+                break
+            with contextlib.ExitStack() as held:
+                access = self.trust.access(source)
+                claimed = self._claim(source, access, keys[start : start + source.batch_size], arguments, held)
+                stamps = [source.stamp(arguments[key]) for key in claimed]
+                batch = self.decoder.misses(source, [arguments[key] for key in claimed]) if claimed else []
+                for key, stamp, fresh in zip(claimed, stamps, batch, strict=False):
+                    storing = self._may_store(access) and access is not None and fresh.belongs_to(access.state)
+                    samples[key] = self._keep(
+                        source, access, key, arguments[key], fresh.sample, stamp, storing, None, strict
+                    )
+                    if access is not None and access.verdict == Verdict.UNKNOWN:
+                        access = self.trust.access(source)
+        return samples
+
+    def _claim(
+        self,
+        source: Source,
+        access: Access | None,
+        keys: list[Key],
+        arguments: dict[Key, Any],
+        held: contextlib.ExitStack,
+    ) -> list[Key]:
+        """Those of the keys whose lock could be had at once, and that are still missing then."""
+        if access is None:
+            return keys
+        locks = None if self.budget.is_paused() else access.folder.locks
+        keys = [key for key in keys if locks is None or held.enter_context(locks.holding(entry_lock(key), 0))]
+        found = self.fetch(source, access.folder, keys, [arguments[key] for key in keys])
+        # A damaged or outdated entry is read singly, which reports it.
+        return [key for place, key in enumerate(keys) if found.records[place] is None and place not in found.problems]
+
+    def _may_store(self, access: Access | None) -> bool:
+        return access is not None and access.may_write and not self.budget.is_paused()
+
     def _look_up(
-        self, source: Source, keys: Sequence[Key], arguments: Sequence[Any], together: bool
+        self, source: Source, keys: Sequence[Key], arguments: Sequence[Any], together: bool, windows: Windows | None
     ) -> tuple[Access | None, Fetched]:
         access = self.trust.access(source, keys)
         if access is None or access.verdict == Verdict.UNKNOWN:
@@ -122,7 +172,7 @@ class Cache:
             return access, self.fetch(
                 source, access.folder, np.array(keys, np.int64), arguments, Builder(split_into_samples)
             )
-        fetched = self.fetch(source, access.folder, keys, arguments)
+        fetched = self.fetch(source, access.folder, keys, arguments, windows=windows)
         if together and fetched.records and (first := fetched.records[0]) is not None:
             self._records_are_small = first.size < _LARGEST_TOGETHER
         if access.verdict == Verdict.OPEN:
@@ -138,11 +188,19 @@ class Cache:
         return self._records_are_small and len(keys) >= _FEWEST_TOGETHER and set(map(type, keys)) == {int}
 
     def fetch(
-        self, source: Source, folder: Folder, keys: Keys, arguments: Any, build: Builder | None = None
+        self,
+        source: Source,
+        folder: Folder,
+        keys: Keys,
+        arguments: Any,
+        build: Builder | None = None,
+        windows: Windows | None = None,
     ) -> Fetched:
         """The records that are whole and up to date. A store that fails costs a warning, and gives none."""
         stamps = None if source.files is None else list(map(source.stamp, as_list(arguments)))
         try:
+            if windows is not None:
+                return fetcher_of(folder).fetch_lending(as_list(keys), stamps, windows)
             return fetcher_of(folder).fetch(keys, stamps, build)
         except FAULTS as error:
             self.location.report(error)
@@ -194,11 +252,26 @@ class Cache:
         self, source: Source, access: Access | None, key: Key, argument: Any, unreadable: Record | None, strict: bool
     ) -> Any:
         stamp = source.stamp(argument)  # before decoding, so that a change meanwhile is seen later
-        storing = access is not None and access.may_write and not self.budget.is_paused()
+        storing = self._may_store(access)
         if access is not None and storing:
             sample, storing = self.decoder.miss(source, argument, access.state)
         else:
             sample = self.decoder.call(source, argument)
+        return self._keep(source, access, key, argument, sample, stamp, storing, unreadable, strict)
+
+    def _keep(
+        self,
+        source: Source,
+        access: Access | None,
+        key: Key,
+        argument: Any,
+        sample: Any,
+        stamp: int,
+        storing: bool,
+        unreadable: Record | None,
+        strict: bool,
+    ) -> Any:
+        """Store a fresh sample if that is allowed, and return it as a hit would give it."""
         try:
             # A miss goes through the codec too, so that it cannot differ from a hit.
             writer, label = access.writer if access else 0, source.label(key, argument)

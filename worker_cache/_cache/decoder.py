@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from worker_cache._cache.location import Location
 from worker_cache._cache.source import Source
-from worker_cache._codec.compare import differences
+from worker_cache._codec import rounding
+from worker_cache._codec.compare import difference, differences
 from worker_cache._codec.deserialize import deserialize
 from worker_cache._codec.serialize import serialize
 from worker_cache._errors import CacheError, CacheWarning, FrozenRandomnessWarning
@@ -26,6 +28,7 @@ _FROZEN = (
     "Keep only the repeatable work in the cached part, and move random steps such as flips and crops {cure}"
 )
 _REPEATS = 2
+_ROUNDING_MARGIN = 3
 _TOO_SLOW_TO_REPEAT = 0.5
 #: Looking at the generators takes 0.3 ms. After the first decodes, do it once in this much decoding.
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -43,6 +46,10 @@ class Fresh(NamedTuple):
     drew: bool = False
     #: Set once the sample has been through the codec, unless it cannot be cached.
     layout: bytes | None = None
+
+    def belongs_to(self, state: State) -> bool:
+        """Whether it may be stored in the folder of this state."""
+        return self.objection is None and self.state is not None and self.state.changes == state.changes
 
 
 class Decoder:
@@ -93,7 +100,48 @@ class Decoder:
         if looks and self._claim_repeat(fresh.drew, is_quick=time.monotonic() - start < _TOO_SLOW_TO_REPEAT):
             fresh = self._through_codec(fresh)
             self._repeat(source, argument, fresh)
-        return fresh.sample, fresh.state is not None and fresh.state.changes == state.changes
+        return fresh.sample, fresh.belongs_to(state)
+
+    def misses(self, source: Source, arguments: list[Any]) -> list[Fresh]:
+        """Decode a batch. The result is empty if its samples have to be decoded singly."""
+        is_first = self._shared.facts.batches_agree is None
+        before = generators.States(source.watch.generators) if is_first else None
+        samples, state = self._timed(source, source.decode_many, arguments)
+        drew = before is not None and before.moved()
+        batch = [Fresh(sample, state, None, drew) for sample in samples or ()]
+        return batch if not is_first or len(batch) < 2 or self._agrees_with_singles(source, arguments, batch) else []
+
+    def _agrees_with_singles(self, source: Source, arguments: list[Any], batch: list[Fresh]) -> bool:
+        """A sample is served in other company later, so it must not depend on its batch, as by padding."""
+        fields = []
+        for place in (0, -1)[: max(self.checks_left(), 0)]:
+            first = self._through_codec(batch[place])
+            with generators.preserved(source.watch.generators):
+                second = self.for_check(source, arguments[place])
+            if first.layout is not None and rounding.distance(first.sample, second.sample) > rounding.MOST:
+                fields.append(difference(first.sample, second.sample))
+        if first_draws := batch[0].drew and bool(fields):
+            self.warn_random(source)
+        agree = first_draws or not fields
+        with self._shared.editing() as facts:
+            facts.batches_agree = agree
+        if not agree:
+            message = (
+                f"{source.name} gives another result (in {fields[0]}) than __getitems__ does for the same sample in a "
+                "batch, so decode_batch is not used. Pad to a fixed length, and put the model in eval mode."
+            )
+            self._shared.warn("batches", CacheWarning, message)
+        return agree
+
+    def is_rounding(self, source: Source, argument: Any, stored: Any, single: Any) -> bool:
+        """Whether a sample that may have been stored from a batch differs from a single decode only by that."""
+        error = rounding.distance(stored, single, above_floor=True)
+        if not error or error > rounding.MOST:
+            return not error
+        # A model in half precision may give float32. A batch of this one sample shows how much it rounds.
+        samples = self._timed(source, source.decode_many, [argument] * max(source.batch_size, 2))[0] or [single]
+        batched = self._through_codec(Fresh(samples[0], None, None)).sample
+        return error <= _ROUNDING_MARGIN * rounding.distance(batched, single) < math.inf
 
     def _claim_repeat(self, drew: bool, is_quick: bool) -> bool:
         """Whether this process is to decode its sample again. The first few are, and the first that draws."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worker_cache._cache.back_off import BackOff
+from worker_cache._cache.windows import LARGE, Windows
 from worker_cache._codec.columns import Bodies, MappedBodies, SeparateBodies
 from worker_cache._disk import record
 from worker_cache._disk.folder import Folder
@@ -54,7 +56,7 @@ class Fetched(NamedTuple):
     problems: dict[int, DamageError | Outdated]
 
 
-class _Checked(NamedTuple):
+class Checked(NamedTuple):
     """Records that have passed their checksum."""
 
     block: Block
@@ -72,7 +74,7 @@ class _Checksummed:
         #: For each key a start, a length, and 1 if it has the example's layout. The length is 0 until it is checked.
         self._extents: Positions = np.zeros((0, 3), np.int64)
 
-    def find(self, keys: Positions) -> _Checked | None:
+    def find(self, keys: Positions) -> Checked | None:
         """None unless every one of these records has been checked."""
         try:
             starts, lengths, are_alike = self._extents.take(keys, axis=0).T
@@ -81,9 +83,9 @@ class _Checksummed:
         if np.count_nonzero(lengths) < len(keys):
             return None
         example = self._examples[0] if np.count_nonzero(are_alike) == len(keys) else None
-        return _Checked(Block(self._data, starts, lengths), example)
+        return Checked(Block(self._data, starts, lengths), example)
 
-    def add(self, keys: Positions, checked: _Checked) -> None:
+    def add(self, keys: Positions, checked: Checked) -> None:
         extents, needed = self._extents, int(keys.max()) + 1
         if needed > len(extents):
             grown = np.zeros((2 * needed, 3), np.int64)
@@ -107,6 +109,7 @@ class Fetcher:
         #: Whether the last batch had to come from the disk, and not from the page cache.
         self.is_cold = True
         self._blocks = BackOff()
+        self._may_hold_large_records = True
         self._checksummed: _Checksummed | None = None
 
     def fetch(self, keys: Keys, stamps: list[int] | None = None, build: Builder | None = None) -> Fetched:
@@ -123,7 +126,7 @@ class Fetcher:
         if build is not None and isinstance(keys, np.ndarray):
             revision, known = self._store.revision(), self._checksummed
             if known is not None and known.revision == revision and (checked := known.find(keys)) is not None:
-                built = _built_from_block(checked, keys, stamps, build)
+                built = built_from_block(checked, keys, stamps, build)
                 # If that had to read from the disk, these are no longer the bytes that were checked.
                 if not self._note_disk_reads(before) and built is not None:
                     return Fetched(built, [], {})
@@ -134,11 +137,42 @@ class Fetcher:
         self._note_disk_reads(before)
         return fetched
 
-    def read_ahead(self, keys: Sequence[Key]) -> None:
-        """Ask the disk for records that some process is about to fetch."""
+    def fetch_lending(self, keys: Sequence[Key], stamps: list[int] | None, windows: Windows) -> Fetched:
+        """The same, but large records are lent through `windows`, and not copied."""
+        lent: dict[int, Record] = {}
+        if self._may_hold_large_records:
+            file, extents = self._store.locate(keys)
+            for place, extent in enumerate(extents):
+                with contextlib.suppress(DamageError, OSError):  # the usual way finds out what is wrong
+                    if extent is not None and extent[1] >= LARGE:
+                        lent[place] = windows.open(file, extent, keys[place], self._seed)
+        if lent:
+            rest = [
+                place
+                for place in range(len(keys))
+                if place not in lent or (stamps and stamps[place] != lent[place].stamp)
+            ]
+            others = self._one_by_one(
+                [keys[place] for place in rest], stamps and [stamps[place] for place in rest], None
+            )
+            records = {**lent, **dict(zip(rest, others.records, strict=True))}
+            return Fetched(None, [records[place] for place in range(len(keys))], {})
+        fetched = self.fetch(keys, stamps)
+        sizes = [each.size for each in fetched.records if each is not None]
+        self._may_hold_large_records = max(sizes) >= LARGE if sizes else self._may_hold_large_records
+        return fetched
+
+    def checked_before(self, keys: Positions) -> tuple[Hashable, Checked] | None:
+        """Where these records lie in the mapped file, and the revision of it in which they passed their checksum."""
+        known = self._checksummed
+        checked = None if known is None else known.find(keys)
+        return None if known is None or checked is None else (known.revision, checked)
+
+    def read_ahead(self, keys: Sequence[Key]) -> bool:
+        """Ask the disk for records that some process is about to fetch. Returns whether any had to be read."""
         before = limits.blocks_read()
         self._store.will_need(keys)
-        self._note_disk_reads(before)
+        return self._note_disk_reads(before)
 
     def _note_disk_reads(self, before: int) -> bool:
         is_cold = self.is_cold = limits.blocks_read() > before
@@ -163,7 +197,7 @@ class Fetcher:
                 records[place] = found
             else:
                 problems[place] = Outdated(was_tracked=bool(found.stamp))
-        return Fetched(None if build is None else _built_from(records, build), records, problems)
+        return Fetched(None if build is None else built_from(records, build), records, problems)
 
     def _as_a_block(self, keys: Positions, stamps: list[int] | None, build: Builder, revision: Hashable) -> Any:
         """Build from the records where they lie. None if they must be read one by one, which finds what is wrong."""
@@ -171,7 +205,7 @@ class Fetcher:
         try:
             if block is None:
                 return None
-            checked = _Checked(block, record.parse_alike(block, keys, self._seed))
+            checked = Checked(block, record.parse_alike(block, keys, self._seed))
         except DamageError:
             return None
         if revision is not None:
@@ -179,12 +213,12 @@ class Fetcher:
             if known is None or known.revision != revision:
                 known = self._checksummed = _Checksummed(revision, block.data)
             known.add(keys, checked)
-        built = _built_from_block(checked, keys, stamps, build)
+        built = built_from_block(checked, keys, stamps, build)
         self._blocks.note(worked=built is not None)
         return built
 
 
-def _built_from_block(checked: _Checked, keys: Positions, stamps: list[int] | None, build: Builder) -> Any:
+def built_from_block(checked: Checked, keys: Positions, stamps: list[int] | None, build: Builder) -> Any:
     block, example = checked
     if stamps is not None and record.stamps_in(block) != stamps:
         return None
@@ -194,7 +228,7 @@ def _built_from_block(checked: _Checked, keys: Positions, stamps: list[int] | No
     return built
 
 
-def _built_from(records: list[Record | None], build: Builder) -> Any:
+def built_from(records: list[Record | None], build: Builder) -> Any:
     present = [each for each in records if each is not None]
     if len(present) < len(records):
         return None

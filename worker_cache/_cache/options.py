@@ -30,6 +30,7 @@ class Options:
     reserve: int | None
     freeze_random: bool = False
     fuse: bool = False
+    decode_batch: int | None = None
 
     @classmethod
     def checked(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import pickle
 import sys
@@ -12,11 +13,17 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from worker_cache._disk.recordings import Shard
 from worker_cache._system.locks import Hold
 from worker_cache._system.shared_blocks import BlockAddress, SharedBlock
 
+_MARKS_SIZE = 4 << 20
+
 _states: weakref.WeakValueDictionary[BlockAddress, SharedState] = weakref.WeakValueDictionary()
+_tallies: weakref.WeakSet[Tally] = weakref.WeakSet()
 _relaying_pid = 0
 
 
@@ -31,6 +38,13 @@ class PassPlan(NamedTuple):
     replay: int
     may_record: bool
     joined: frozenset[int]
+    #: What a shuffled replay's order follows from, as in `Cursor`.
+    seed: int
+    epoch: int
+
+    def awaits(self, worker: int, clue: object) -> bool:
+        """Whether this is the plan of the pass that a worker is about to begin."""
+        return self.clue == clue and worker not in self.joined
 
 
 @dataclasses.dataclass
@@ -57,6 +71,11 @@ class Facts:
     randomness_known: bool = False
     slowest_decode: float = 0.0
 
+    #: Whether a batch of decodes gives what single ones do. None until one has been compared.
+    batches_agree: bool | None = None
+    #: Where the marks are of large records that have passed their checksum, once there are any.
+    marks_at: int = 0
+
     #: By the shard of a rank's first worker.
     plans: dict[Shard, PassPlan] = dataclasses.field(default_factory=dict)
     #: Recordings that agree with the stream, each with the state of the stream.
@@ -74,8 +93,8 @@ class SharedState:
         self.address = block.address
         #: Adds hits and misses to the run's totals.
         self.count = block.count
-        self.counts = block.counts
         self._latest = (0, Facts())
+        self._marks: memoryview | None = None
         _states[self.address] = self
 
     @classmethod
@@ -95,6 +114,12 @@ class SharedState:
     def _of(cls, block: SharedBlock | None) -> SharedState | None:
         return None if block is None else _states.get(block.address) or cls(block, owner=None)
 
+    def counts(self) -> tuple[int, int]:
+        """The run's hits and misses."""
+        for tally in list(_tallies):
+            tally.hand_in()
+        return self._block.counts()
+
     @property
     def facts(self) -> Facts:
         """The newest facts. The same object is returned until some process edits them."""
@@ -113,6 +138,14 @@ class SharedState:
             _, facts = self._load()
             yield facts
             self._block.write(pickle.dumps(facts))
+
+    def marks(self) -> memoryview:
+        """A table of 64-bit words that any process may write to, with no lock. Raises OSError."""
+        if self._marks is None:
+            with self.editing() as facts:
+                facts.marks_at = facts.marks_at or self._block.reserve(_MARKS_SIZE)
+            self._marks = self._block.reserved(facts.marks_at, _MARKS_SIZE).cast("Q")
+        return self._marks
 
     def checking(self, patience: float) -> Hold:
         """The lock that one process holds while it compares samples, and that the others wait for."""
@@ -139,6 +172,27 @@ class SharedState:
             due, facts.undelivered = facts.undelivered, []
         for category, message in due:
             _warn(message, category)
+
+
+class Tally:
+    """Counts hits for many runs at once. They reach each run's counter when this process next asks for one."""
+
+    def __init__(self, states: list[SharedState]) -> None:
+        self._hits = np.zeros(len(states), np.int64)
+        self.hand_in = functools.partial(_hand_in, states, self._hits, os.getpid())
+        weakref.finalize(self, self.hand_in).atexit = False
+        _tallies.add(self)
+
+    def add(self, numbers: NDArray[np.int64]) -> None:
+        """One hit for each of these places among the runs."""
+        self._hits += np.bincount(numbers, minlength=len(self._hits))
+
+
+def _hand_in(states: list[SharedState], hits: NDArray[np.int64], owner: int) -> None:
+    for number in np.flatnonzero(hits).tolist() if os.getpid() == owner else ():
+        count = int(hits[number])
+        hits[number] -= count
+        states[number].count(count, 0)
 
 
 def _warn(message: str, category: type[Warning]) -> None:

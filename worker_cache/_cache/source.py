@@ -31,6 +31,20 @@ class Source:
     #: Whether the keys change with the state, so that a change needs no warning.
     keys_hold_state = False
 
+    @property
+    def batch_size(self) -> int:
+        """How many misses `decode_many` may be given at once."""
+        return 1
+
+    @property
+    def may_batch(self) -> bool:
+        """Whether stored samples may have come from `decode_many`."""
+        return False
+
+    def decode_many(self, arguments: list[Any]) -> list[Any] | None:
+        """A sample for each argument. None if they have to be decoded singly, to see which of them may be stored."""
+        raise NotImplementedError
+
     def decode(self, argument: Any) -> Any:
         raise NotImplementedError
 

@@ -169,6 +169,12 @@ class SpotCheck:
         if first is None:
             return None
         unlike = list(differences(sample, first.sample))
+        if (
+            unlike
+            and self._source.may_batch
+            and self._decoder.is_rounding(self._source, candidate.argument, sample, first.sample)
+        ):
+            unlike = []
         # Code that seeds a generator draws from it too, and only a second decode tells that from randomness.
         if not unlike and (self._has_repeated or not first.drew):
             return _Trial([], [])
@@ -195,5 +201,6 @@ def _add_note(error: Exception) -> None:
     with contextlib.suppress(AttributeError):  # Python 3.10 has no notes
         error.add_note(  # type: ignore[attr-defined, unused-ignore]
             "This came from decoding a cached sample to compare it. "
-            "To use a cache without its source data, pass spot_check=False."
+            "To use a cache without its source data, pass spot_check=False. "
+            "To keep a model out of the workers, call warm(0) first, which makes the checks in your own process."
         )

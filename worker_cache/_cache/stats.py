@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 from worker_cache._disk.sizes import format_size
 
@@ -17,12 +18,15 @@ class CacheStats:
     #: Bytes.
     size: int
     complete: bool
+    #: From `warm(errors="skip")`: for each index that was skipped, the text of its error.
+    failed: dict[Any, str] = dataclasses.field(default_factory=dict, hash=False)
 
     def __str__(self) -> str:
         reads = self.hits + self.misses
         rate = f" ({self.hits * 100 // reads}% hits)" if reads else ""
         disk = f"{self.entries:,} entries, {format_size(self.size)}{', complete' if self.complete else ''}"
-        return f"{disk}; {self.hits:,} hits, {self.misses:,} misses{rate}"
+        skipped = f", {len(self.failed):,} failed" if self.failed else ""
+        return f"{disk}{skipped}; {self.hits:,} hits, {self.misses:,} misses{rate}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +37,10 @@ class Estimate:
     size: int
     #: Time to decode every sample, with the workers that were asked about.
     seconds: float
+    #: The least and the most bytes that are likely, if the samples vary so widely that the size is uncertain.
+    _range: tuple[int, int] | None = dataclasses.field(default=None, repr=False)
 
     def __str__(self) -> str:
         time = f"{self.seconds:.1f} s" if self.seconds < 120 else f"{self.seconds / 60:.0f} min"
-        return f"about {format_size(self.size)} and {time}"
+        doubt = "" if self._range is None else " (between {} and {}: sizes vary)".format(*map(format_size, self._range))
+        return f"about {format_size(self.size)}{doubt} and {time}"

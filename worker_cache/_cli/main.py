@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("target", metavar="FACTORY", help="module:name or file.py:name, which returns a CachedDataset")
     sub.add_argument("--workers", type=int, metavar="N", help="worker processes (default: every usable CPU)")
     sub.add_argument("--dry-run", action="store_true", help="estimate the size and the time, and store nothing")
+    sub.add_argument("--skip-errors", action="store_true", help="store all that decodes, and list the rest")
 
     sub = command("verify", verify.verify, "check every entry against its checksum", "/scratch/cache --repair")
     sub.add_argument("--repair", action="store_true", help="drop what is damaged, so that it is decoded again")

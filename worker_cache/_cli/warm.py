@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import importlib
 import importlib.util
 import os
@@ -71,18 +70,23 @@ def warm(args: argparse.Namespace) -> int:
             options = dataset.__cache_view__().cache.location.options
             if options.cache_dir is None and not args.dry_run:
                 raise Mistake(f"{args.target} has no cache_dir, so its cache would be deleted when this command ends.")
-            result = dataset.estimate(args.workers) if args.dry_run else dataset.warm(args.workers)
+            errors = "skip" if args.skip_errors else "raise"
+            result = dataset.estimate(args.workers) if args.dry_run else dataset.warm(args.workers, errors=errors)
     except (Mistake, CacheError):
         raise
     except Exception as error:
         _print_users_error(error)
         return 1
+    failed = {} if args.dry_run else {str(index): text for index, text in result.failed.items()}
     if os.environ.get("LOCAL_RANK", "0") == "0":
         if args.json:
-            print_json({"path": str(dataset.path), **dataclasses.asdict(result)})
+            fields = {name: value for name, value in vars(result).items() if name[0] != "_" and name != "failed"}
+            print_json({"path": str(dataset.path), **fields, **({"failed": failed} if args.skip_errors else {})})
         else:
+            for index, text in failed.items():
+                print(f"skipped sample {index}: {text}")
             print(f"{dataset.path}: {str(result).partition(';')[0]}")
-    return 0 if args.dry_run or result.complete or options.max_size is not None else 1
+    return 0 if args.dry_run or result.complete or failed or options.max_size is not None else 1
 
 
 def _print_users_error(error: Exception) -> None:

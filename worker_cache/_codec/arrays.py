@@ -21,6 +21,10 @@ NUMPY_TWINS: dict[torch.dtype, np.dtype[Any]] = {
 _NO_BYTES = np.empty(0, np.uint8)
 
 
+class Borrowed(np.ndarray[Any, np.dtype[np.uint8]]):
+    """The bytes of a record that is only lent. Whatever is kept of its fields will be copied later."""
+
+
 def contiguous_strides(shape: Sequence[int]) -> list[int]:
     strides, step = [], 1
     for size in reversed(shape):

@@ -26,6 +26,11 @@ def difference(first: Any, second: Any) -> str | None:
 
 
 def differences(first: Any, second: Any) -> Iterator[str]:
+    return (path for path, _, _ in unequal_leaves(first, second))
+
+
+def unequal_leaves(first: Any, second: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each field in which two samples differ, with its two values."""
     pending = [("", first, second)]
     seen: dict[tuple[int, int], object] = {}
     while pending:
@@ -39,7 +44,7 @@ def differences(first: Any, second: Any) -> Iterator[str]:
             equal = list(left) == list(right)
             pending.extend((path + label, left[label], right[label]) for label in reversed(left) if equal)
         if not equal:
-            yield path or "the sample"
+            yield path or "the sample", a, b
 
 
 def _equal_leaves(a: Any, b: Any) -> bool | None:

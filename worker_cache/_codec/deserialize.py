@@ -50,6 +50,7 @@ _WRAPPERS: dict[int, Callable[[Any], Any]] = {
     Kind.QUANTIZED: lambda parts: tensors.make_quantized(*parts),
 }
 _PATHS = {cls.__name__: cls for cls in (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)}
+_SMALL_FIELD = 1 << 16
 _SHORT, _LARGEST_REMEMBERED = 256, 1 << 16
 
 
@@ -82,14 +83,14 @@ class Plan:
         self.size = 0
         self.offsets: dict[int, int] = {}
         self.pickled = self.root[0] == Kind.PICKLE and depth == 0
-        self.read = self._compile(self.root[1] if self.pickled else self.root, depth)
+        self.read = self._reader_of(self.root[1] if self.pickled else self.root, depth)
 
     def _take(self, node: Node, size: int, alignment: int = 1) -> int:
         start = self.offsets[id(node)] = self.size + -self.size % alignment
         self.size = start + size
         return start
 
-    def _compile(self, node: Node, depth: int) -> Reader:
+    def _reader_of(self, node: Node, depth: int) -> Reader:
         if depth > layout.MAX_DEPTH + 1:
             raise DamageError(f"a layout is nested deeper than the limit of {layout.MAX_DEPTH}")
         kind = node[0]
@@ -101,10 +102,10 @@ class Plan:
         if kind in _TEXTS:
             return self._text(node, _TEXTS[kind])
         if kind in _WRAPPERS:
-            wrap, inner = _WRAPPERS[kind], self._compile(node[1], depth + 1)
+            wrap, inner = _WRAPPERS[kind], self._reader_of(node[1], depth + 1)
             return lambda body: wrap(inner(body))
         if kind == Kind.LIBRARY_TYPE:
-            fields = self._compile(node[2], depth + 1)
+            fields = self._reader_of(node[2], depth + 1)
             return lambda body: _library_value(node, fields(body))
         if kind in _COLLECTIONS:
             collect = _COLLECTIONS[kind]
@@ -114,7 +115,7 @@ class Plan:
             collect = functools.partial(build_instance, node)
         else:
             return self._rare_leaf(node)
-        readers = [self._compile(child, depth + 1) for child in node[-1]]
+        readers = [self._reader_of(child, depth + 1) for child in node[-1]]
         if kind == Kind.TUPLE and len(readers) == 2:  # most samples are a pair
             first, second = readers
             return lambda body: (first(body), second(body))
@@ -168,10 +169,13 @@ class Plan:
         size = math.prod(shape) * itemsize
         start = self._take(node, size, layout.ARRAY_ALIGNMENT)
         stop = start + size
-        # Only a field that is most of the record may keep the record alive. A kept label must not hold an image.
-        return lambda body: make(
-            body[start:stop] if 2 * size >= len(body) and not body.readonly else bytearray(body[start:stop])
-        )
+
+        def read(body: memoryview) -> Any:
+            # Only a field that is most of the record may keep the record alive. A kept label must not hold an image.
+            shares = 2 * size >= len(body) or (size > _SMALL_FIELD and isinstance(body.obj, arrays.Borrowed))
+            return make(body[start:stop] if shares and not body.readonly else bytearray(body[start:stop]))
+
+        return read
 
     def _tensor(self, node: Node) -> Reader:
         dtype = arrays.torch_dtype(node[1])

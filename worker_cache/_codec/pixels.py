@@ -178,8 +178,8 @@ class PixelPlan(Plan):
     def _chosen(self) -> set[int]:
         return set(map(id, self._choose(self.root)))
 
-    def _compile(self, node: Node, depth: int) -> Reader:
-        read = self.readers[id(node)] = super()._compile(node, depth)
+    def _reader_of(self, node: Node, depth: int) -> Reader:
+        read = self.readers[id(node)] = super()._reader_of(node, depth)
         field = self._image_field(node) if id(node) in self._chosen else None
         if field is None:
             return read

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 
@@ -19,21 +20,41 @@ from worker_cache._system import processes
 from worker_cache._transport.failures import Failure
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 256
-_ESTIMATE_SECONDS = 5.0
+#: Rare large samples show only among many. So sampling goes on for a moment even if all sizes are equal, and
+#: otherwise up to this count, unless it takes too long.
+_BRIEF_SECONDS, _FEWEST_OF_MIXED_SIZES, _ESTIMATE_SECONDS = 0.15, 128, 5.0
+#: A range is given once it reaches this far from the estimate.
+_WIDE = 0.15
 
 
 def estimate(view: CacheView, setup: WorkerSetup) -> Estimate:
     count = len(view.all_indices())
     if not count:
         return Estimate(0, 0.0)
-    size, seconds, failure = run_one(prove(view, setup, range(count)), setup, _measure)
+    sizes, seconds, failure = run_one(prove(view, setup, range(count)), setup, _measure)
     if failure is not None:
         failure.reraise()
-    return Estimate(round(size * count), seconds * count / max(min(setup.count, processes.usable_cpus()), 1))
+    size, margin = statistics.mean(sizes), _margin(sizes, count)
+    likely = (round(max(size - margin, min(sizes)) * count), round((size + margin) * count))
+    workers = max(min(setup.count, processes.usable_cpus()), 1)
+    return Estimate(round(size * count), seconds * count / workers, likely if margin > _WIDE * size else None)
 
 
-def _measure(view: CacheView) -> tuple[float, float, Failure | None]:
-    """Bytes and seconds for one sample. Nothing is stored."""
+def _margin(sizes: list[float], count: int) -> float:
+    """Three standard errors of the mean. That is more than usual, because a long tail makes them too small."""
+    return 3 * float(np.std(sizes)) * math.sqrt(max(count - len(sizes), 0) / count / len(sizes))
+
+
+def _is_enough(sizes: list[float], count: int, seconds: float) -> bool:
+    if seconds > _ESTIMATE_SECONDS:
+        return len(sizes) >= 4
+    if max(sizes) < 1.05 * min(sizes):
+        return len(sizes) >= _FEWEST_SAMPLES and seconds > _BRIEF_SECONDS
+    return len(sizes) >= _FEWEST_OF_MIXED_SIZES and _margin(sizes, count) < _WIDE * statistics.mean(sizes)
+
+
+def _measure(view: CacheView) -> tuple[list[float], float, Failure | None]:
+    """The bytes of some samples, and the seconds for one. Nothing is stored."""
     cache, source, count = view.cache, view.source, len(view.all_indices())
     sizes: list[float] = []
     times: list[float] = []
@@ -48,16 +69,12 @@ def _measure(view: CacheView) -> tuple[float, float, Failure | None]:
             try:
                 raw = pack_sample(cache.location, key, cache.decoder.call(source, argument))[0]
             except UncacheableError as error:
-                return 0, 0, Failure(UncacheableError(f"{source.describe(argument)}: {error}"))
+                return [], 0, Failure(UncacheableError(f"{source.describe(argument)}: {error}"))
             except Exception as error:
-                return 0, 0, failure_in(error, index)
+                return [], 0, failure_in(error, index)
             times.append(time.monotonic() - start)
             sizes.append(lmdb_store.footprint(len(raw)) if cache.location.options.backend == "lmdb" else len(raw) + 16)
-            sure = (
-                len(sizes) >= _FEWEST_SAMPLES
-                and statistics.stdev(sizes) < 0.07 * statistics.mean(sizes) * len(sizes) ** 0.5
-            )
-            if sure or (len(sizes) >= 4 and sum(times) > _ESTIMATE_SECONDS):
+            if _is_enough(sizes, count, sum(times)):
                 break
     # The first decode also pays for imports and for opening handles.
-    return statistics.mean(sizes), statistics.mean(times[1:] or times), None
+    return sizes, statistics.mean(times[1:] or times), None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgpack
@@ -16,6 +16,8 @@ from worker_cache._identity.keys import Index
 from worker_cache._identity.watch import Heritage, Watch
 from worker_cache._pipelines import image_transforms
 from worker_cache._store.protocol import MAX_DENSE_KEY, Key
+
+BATCHED = ("__getitems__",)
 
 
 def length_of(dataset: Any) -> int | None:
@@ -62,18 +64,43 @@ def keyed(indices: list[Any], length: int | None) -> tuple[Sequence[Key], list[I
 
 
 class DatasetSource(Source):
-    __slots__ = ("_dataset", "_for_samples")
+    __slots__ = ("_dataset", "_decode_batch", "_for_samples", "asked_batch_size")
 
-    def __init__(self, dataset: Any, files: Callable[[Any], Any] | None, heritage: Heritage | None) -> None:
-        self._dataset = dataset
+    def __init__(
+        self, dataset: Any, files: Callable[[Any], Any] | None, heritage: Heritage | None, decode_batch: int | None
+    ) -> None:
+        self._dataset, self._decode_batch = dataset, decode_batch
+        #: While `warm` runs, its own `batch_size`.
+        self.asked_batch_size: int | None = None
         self.name = f"{type(dataset).__name__}.__getitem__"
         self.cure = TO_TRANSFORM.format(wrapper="CachedDataset")
-        self.watch = Watch(dataset, heritage, length=length_of(dataset))
+        self.watch = Watch(dataset, heritage, length=length_of(dataset), also_calls=BATCHED if decode_batch else ())
         self.files = files
         self._for_samples: tuple[object, Any] = (None, None)
 
     def decode(self, argument: Any) -> Any:
         return self._dataset[argument]
+
+    @property
+    def batch_size(self) -> int:
+        return self.asked_batch_size or self._decode_batch or 1
+
+    @property
+    def may_batch(self) -> bool:
+        # `warm(batch_size=...)` may have filled the cache in an earlier run.
+        return self._decode_batch is not None or "__getitems__" in self.watch.code.names
+
+    def decode_many(self, arguments: list[Any]) -> list[Any] | None:
+        found, objection = self.observe(self._dataset.__getitems__, list(arguments))
+        if objection is not None:
+            return None
+        samples = [] if isinstance(found, Mapping) else list(found)
+        if len(samples) != len(arguments):
+            raise TypeError(
+                f"{type(self._dataset).__name__}.__getitems__ must return a list with a sample for each index. "
+                f"For {len(arguments)} indices it returned a {type(found).__name__} of length {length_of(found)}."
+            )
+        return None if any(sample is None for sample in samples) else samples
 
     def decode_observed(self, argument: Any) -> tuple[Any, str | None]:
         return self.observe(self.decode, argument)

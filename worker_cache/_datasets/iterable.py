@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -21,6 +22,8 @@ from worker_cache._disk.recordings import Shard
 from worker_cache._errors import CacheWarning
 from worker_cache._identity.watch import Heritage, Watch
 from worker_cache._streams import passes, reading
+from worker_cache._streams.cursor import Cursor
+from worker_cache._streams.planning import CHECKS, END, open_live
 from worker_cache._transport.sharing import guard_worker
 
 _OTHER_CURES = " Leave shuffling to shuffle=True. If the steps cannot be parted, put @cached on the slow one instead."
@@ -29,13 +32,18 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class _StreamSource(Source):
-    __slots__ = ()
+    __slots__ = ("cursor", "is_live", "resumed")
 
     def __init__(self, dataset: Any, files: Any, heritage: Heritage | None) -> None:
         self.name = f"{type(dataset).__name__}.__iter__"
         self.cure = TO_TRANSFORM.format(wrapper="CachedIterableDataset") + _OTHER_CURES
         self.watch = Watch(dataset, heritage, has_position=True)
         self.files = None if files is None else lambda _: files() if callable(files) else files
+        #: That of the latest pass in this process, and the one that the next pass goes on from.
+        self.cursor = Cursor()
+        self.resumed: Cursor | None = None
+        #: Whether the latest pass reads the stream itself.
+        self.is_live = False
 
     def decode(self, argument: Iterator[Any]) -> Any:
         return next(argument)
@@ -50,6 +58,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
     The other arguments are those of `CachedDataset`.
     """
 
+    _source: _StreamSource
     _shuffle: bool
     _passes: int
     _rank: tuple[int, int] | None
@@ -98,12 +107,17 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         source = self._source_like(None)
         self._open(source, Location(self._options, self._manifest("stream", self.dataset, source), SharedState.start()))
 
-    def _source_like(self, heritage: Heritage | None) -> Source:
+    def _source_like(self, heritage: Heritage | None) -> _StreamSource:
         return _StreamSource(self.dataset, self._files, heritage)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
-        return {**super().__getstate__(), "_rank": ranks.rank_and_world() or self._rank}
+        rank = ranks.rank_and_world() or self._rank
+        return {**super().__getstate__(), "_rank": rank, "_resumed": self._source.resumed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name != "_resumed"})
+        self._source.resumed = state.get("_resumed")
 
     def _shard(self) -> Shard:
         info = get_worker_info()
@@ -111,23 +125,101 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         return Shard(*rank, *((0, 1) if info is None else (info.id, info.num_workers)))
 
     def __iter__(self) -> Iterator[T_co]:
-        guard_worker(self._sharing)
-        info, shard = get_worker_info(), self._shard()
+        source, info, shard = self._source, get_worker_info(), self._shard()
+        cursor, source.resumed = source.resumed or Cursor(), None
         self._passes += 1
-        clue = (None if info is None else info.seed - info.id, self._passes)
-        current = passes.Pass(self._cache, self._source, lambda: iter(self.dataset), shard, clue)
-        order = None
-        if self._shuffle:
+        base_seed = None if info is None else info.seed - info.id
+        clue = (base_seed, self._passes)
+        # A worker that had ended must not start again while the others finish their pass.
+        if not cursor.has_begun or (cursor.has_ended and info is None):
             # Seeded like torch's generator, but not drawn from it: a replay must leave it as a recording does.
-            order = np.random.default_rng([torch.initial_seed(), current.number, *shard])
-        elif current.replays:
+            # Several ranks use no seed of their own, so that one rank's checkpoint serves them all.
+            seed = 0 if shard.ranks > 1 else torch.initial_seed() if base_seed is None else base_seed
+            cursor = Cursor(
+                has_begun=True, seed=seed, epoch=cursor.epoch + 1 if cursor.epoch else self._epoch(shard, clue)
+            )
+        source.cursor, source.is_live = cursor, False
+        return iter(()) if cursor.has_ended else self._transformed(cursor, shard, clue)
+
+    def _epoch(self, shard: Shard, clue: object) -> int:
+        plan = self._cache.shared.facts.plans.get(shard._replace(worker=0))
+        return 1 if plan is None else plan.epoch + (not plan.awaits(shard.worker, clue))
+
+    def _transformed(self, cursor: Cursor, shard: Shard, clue: object) -> Iterator[T_co]:
+        guard_worker(self._sharing)
+        samples = self._cached(cursor, shard, clue) if cursor.own_state is None else self._rest_of_the_stream(cursor)
+        for sample in samples:
+            cursor.served += 1
+            yield sample if self.transform is None else self.transform(sample)
+        cursor.has_ended = True
+
+    def _rest_of_the_stream(self, cursor: Cursor) -> Iterator[Any]:
+        """The stream resumes by itself. What is left of its pass is no recording."""
+        source, own_state, cursor.own_state = self._source, cursor.own_state, None
+        source.watch.decoding(self.dataset.load_state_dict, own_state)
+        source.is_live = True
+        live = open_live(source, lambda: iter(self.dataset))
+        while (sample := self._cache.decoder.call(source, live)) is not END:
+            self._cache.shared.count(0, 1)
+            yield sample
+
+    def _cached(self, cursor: Cursor, shard: Shard, clue: object) -> Iterator[Any]:
+        current = passes.Pass(self._cache, self._source, lambda: iter(self.dataset), shard, clue, cursor)
+        if cursor.served and not current.replays:
+            self._resume_without_a_recording(cursor)
+        cursor.replays = current.replays and cursor.replays is not False
+        order = None
+        if self._shuffle and cursor.replays:
+            order = np.random.default_rng([cursor.seed + shard.worker, cursor.epoch, *shard])
+        elif current.replays and not self._shuffle:
             message = (
                 f"{type(self.dataset).__name__} is replayed from its cache, in the same order in every epoch. "
                 "Pass shuffle=True for a new order each time."
             )
             self._cache.shared.warn("order", CacheWarning, message)
-        for sample in current.samples(order):
-            yield sample if self.transform is None else self.transform(sample)
+        # The stream's own state says nothing while a recording stands in for it.
+        self._source.is_live = not current.replays
+        return current.samples(order, cursor.served)
+
+    def _resume_without_a_recording(self, cursor: Cursor) -> None:
+        name = type(self.dataset).__name__
+        if self._shuffle and cursor.replays:
+            message = f"{name} cannot resume, because its recording is gone or stale. Its epoch starts again."
+            cursor.served = 0
+        else:
+            message = (
+                f"{name} has no recording to resume from, so its first {cursor.served:,} samples are read and dropped. "
+                "That is right only if it repeats its order. Give it state_dict and load_state_dict of its own."
+            )
+        self._cache.shared.warn("resume", CacheWarning, message)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This process's place in its pass, beside whatever the stream's own `state_dict` gives."""
+        source = self._source
+        own = self.dataset.state_dict() if hasattr(self.dataset, "state_dict") else None
+        cursor = source.resumed or source.cursor
+        # A check may have read the stream's first samples ahead.
+        if source.resumed is None and source.is_live and cursor.served >= CHECKS:
+            cursor = dataclasses.replace(cursor, own_state=own)
+        return {**(own if isinstance(own, dict) else {}), **cursor.as_state()}
+
+    def load_state_dict(self, state: Any) -> None:
+        """Have the next pass go on from there."""
+        self._source.resumed = Cursor.from_state(state)
+
+    def __cursor__(self, workers: int) -> Cursor:
+        """What a loader's workers have in common in their latest pass."""
+        plan = self._cache.shared.facts.plans.get(self._shard()._replace(worker=0, workers=max(workers, 1)))
+        return Cursor() if plan is None else Cursor(replays=bool(plan.replay), seed=plan.seed, epoch=plan.epoch)
+
+    def __recorded_lengths__(self, workers: int) -> list[int] | None:
+        """The number of samples of each of this rank's workers, if they have all been recorded in one pass."""
+        shards = self._shard()._replace(workers=max(workers, 1)).siblings()
+        endings = [reading.ending_of(self._cache, shard) for shard in shards]
+        return [ending.samples for ending in endings if ending] if recordings.common_pass_id(endings) else None
+
+    def __counts__(self) -> tuple[int, int]:
+        return self._cache.shared.counts()
 
     def _measure(self) -> tuple[int, int, bool]:
         cache = self._cache

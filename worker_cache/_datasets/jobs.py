@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from worker_cache._cache.trust import SHARED_PIPE
+from worker_cache._datasets.caches import Caches, caches_of
 from worker_cache._datasets.view import CacheView, view_of
 from worker_cache._errors import CacheWarning, UncacheableError
 from worker_cache._identity import generators
@@ -19,6 +20,7 @@ from worker_cache._transport.failures import Failure
 from worker_cache._transport.workers import StandIn, Workers
 
 T = TypeVar("T")
+V = TypeVar("V", CacheView, Caches)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +48,12 @@ class WorkerSetup:
 class _Runner(StandIn, Dataset[Any]):
     """A dataset whose indices are jobs, and whose samples are their results."""
 
+    def __init__(self, dataset: Any, look: Callable[[Any], Any]) -> None:
+        super().__init__(dataset)
+        self._look = look
+
     def __getitem__(self, job: Callable[[Any], Any]) -> Any:
-        return job(view_of(self.dataset))
+        return job(self._look(self.dataset))
 
 
 def _unchanged(result: T) -> T:
@@ -64,14 +70,18 @@ class _JobSampler:
 class JobPool:
     """Workers that live until the `with` block ends. The caller's random generators are left as they were."""
 
-    def __init__(self, view: CacheView, setup: WorkerSetup) -> None:
+    def __init__(self, view: CacheView | Caches, setup: WorkerSetup) -> None:
+        """A job is given what the worker sees in the place of `view`."""
         self._view = view
         self._sampler = _JobSampler()
-        # A `worker_init_fn` may open the pipe anew. If it does not, the workers find that out and store nothing.
-        if setup.forks and setup.worker_init_fn is None and view.source.watch.handles.has_pipe():
-            message = SHARED_PIPE.format(name=view.source.name, consequence="It is decoded in this process instead.")
-            view.cache.shared.warn("pipe, in this process", CacheWarning, message)
-            setup = setup.at_most(0)
+        for each in view.views if isinstance(view, Caches) else [view]:
+            # A `worker_init_fn` may open the pipe anew. If it does not, the workers find that out and store nothing.
+            if setup.forks and setup.worker_init_fn is None and each.source.watch.handles.has_pipe():
+                message = SHARED_PIPE.format(
+                    name=each.source.name, consequence="It is decoded in this process instead."
+                )
+                each.cache.shared.warn("pipe, in this process", CacheWarning, message)
+                setup = setup.at_most(0)
         self._workers = Workers(self._loader(setup)) if setup.count else None
 
     def __enter__(self) -> JobPool:
@@ -81,7 +91,7 @@ class JobPool:
         if self._workers is not None:
             self._workers.close()
 
-    def run(self, jobs: Iterable[Callable[[CacheView], T]]) -> Generator[T, None, None]:
+    def run(self, jobs: Iterable[Callable[[Any], T]]) -> Generator[T, None, None]:
         """Results as they are ready. `jobs` is read only a little ahead of them."""
         if self._workers is None:
             with generators.preserved():
@@ -92,7 +102,7 @@ class JobPool:
 
     def _loader(self, setup: WorkerSetup) -> DataLoader[Any]:
         return DataLoader(
-            _Runner(self._view.dataset),
+            _Runner(self._view.dataset, caches_of if isinstance(self._view, Caches) else view_of),
             batch_size=None,
             sampler=self._sampler,
             collate_fn=_unchanged,
@@ -105,7 +115,7 @@ class JobPool:
         )
 
 
-def run_one(view: CacheView, setup: WorkerSetup, job: Callable[[CacheView], T]) -> T:
+def run_one(view: V, setup: WorkerSetup, job: Callable[[V], T]) -> T:
     with JobPool(view, setup.at_most(1)) as pool:
         (result,) = pool.run([job])
     return result

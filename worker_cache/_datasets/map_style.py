@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import numbers
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -19,7 +20,9 @@ from worker_cache._datasets.jobs import WorkerSetup, run_one
 from worker_cache._datasets.splitting import SplitHeritage, SplitSource, Unsplit
 from worker_cache._datasets.view import CacheView
 from worker_cache._datasets.wrapper import Wrapper
+from worker_cache._disk.manifest import Manifest
 from worker_cache._errors import CacheError, CacheWarning
+from worker_cache._identity.parts import batched_parts
 from worker_cache._identity.watch import Heritage
 from worker_cache._pipelines import steps
 from worker_cache._pipelines.fusing import runs
@@ -54,6 +57,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         freeze_random: Cache the whole sample with its random draws, and do not warn of that.
         fuse: Run the known torchvision steps as one compiled pass. Needs the extra `fuse`. Its crops and flips follow
             torchvision's distributions, and its pixels are within 2 levels of 255 of torchvision's.
+        decode_batch: Decode up to this many misses at once, through the dataset's own `__getitems__`.
     """
 
     _subsets: list[Subset[Any]]
@@ -77,14 +81,16 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         read_only: bool = False,
         freeze_random: bool = False,
         fuse: bool = False,
+        decode_batch: int | None = None,
     ) -> None:
         options = Options.checked(
             cache_dir, backend, max_size, compression, fingerprint, spot_check, allow_pickle, read_only
         )
         require_choice("freeze_random", freeze_random, (True, False))
         require_choice("fuse", fuse, (True, False))
-        options = dataclasses.replace(options, freeze_random=freeze_random, fuse=fuse)
+        options = dataclasses.replace(options, freeze_random=freeze_random, fuse=fuse, decode_batch=decode_batch)
         _require_map_style(dataset)
+        _require_batches("decode_batch", decode_batch, indexing.unwrap_subsets(dataset)[1])
         require_callable("source_files", source_files)
         if fuse:
             runs.compiled()  # now, so that the workers do not each compile it
@@ -97,14 +103,14 @@ class CachedDataset(Wrapper, Dataset[T_co]):
 
     def _open_afresh(self) -> None:
         inner, options = self._find_inner(), self._options
-        source = DatasetSource(inner, self._files, None)
-        manifest = self._manifest("dataset", inner, source)
+        source = DatasetSource(inner, self._files, None, options.decode_batch)
+        manifest = self._manifest_of(inner, source)
         split = Split(inner, fuses=options.fuse)
         if split.cuts and not options.freeze_random:
-            split_source = SplitSource(split, self._files, None, Unsplit(source, manifest))
+            split_source = SplitSource(split, self._files, None, Unsplit(source, manifest), options.decode_batch)
             parts = {"cached steps": split.cached_steps()}
             split_manifest = dataclasses.replace(
-                self._manifest("dataset", split.copy, split_source, **parts), steps=split.describe()
+                self._manifest_of(split.copy, split_source, **parts), steps=split.describe()
             )
             exists = (identities.exists(options.cache_dir, each) for each in (split_manifest, manifest))
             # With nothing to write to, a cache that has its draws frozen is better than none.
@@ -113,16 +119,24 @@ class CachedDataset(Wrapper, Dataset[T_co]):
                 _log.info("The steps of %s are split. %s", source.name, split.describe())
         self._open(source, Location(options, manifest, SharedState.start()))
 
+    def _manifest_of(self, dataset: Any, source: DatasetSource, **parts: str) -> Manifest:
+        """Release 0.1.0 did not count the code of `__getitems__`. A cache that it stored keeps that identity."""
+        released = self._manifest("dataset", dataset, source, **parts)
+        batched = batched_parts(dataset) if self._options.fingerprint is None else {}
+        if not batched or identities.exists(self._options.cache_dir, released):
+            return released
+        return self._manifest("dataset", dataset, source, **parts, **batched)
+
     def _source_like(self, heritage: Heritage | SplitHeritage) -> DatasetSource:
-        inner = self._find_inner()
+        inner, decode_batch = self._find_inner(), self._options.decode_batch
         if not isinstance(heritage, SplitHeritage):
             Split(inner)  # this tells the codec of the steps that this process has
-            return DatasetSource(inner, self._files, heritage)
+            return DatasetSource(inner, self._files, heritage, decode_batch)
         unsplit = heritage.unsplit and Unsplit(
-            DatasetSource(inner, self._files, heritage.unsplit[0]), heritage.unsplit[1]
+            DatasetSource(inner, self._files, heritage.unsplit[0], decode_batch), heritage.unsplit[1]
         )
         split = Split(inner, heritage.counts, fuses=self._options.fuse)
-        return SplitSource(split, self._files, heritage.own, unsplit)
+        return SplitSource(split, self._files, heritage.own, unsplit, decode_batch)
 
     def _catch_up(self) -> None:
         source = self._source
@@ -210,15 +224,22 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         progress: bool = True,
         worker_init_fn: Callable[[int], None] | None = None,
         multiprocessing_context: Any = None,
+        errors: str = "raise",
+        batch_size: int | None = None,
     ) -> CacheStats:
         """Decode what is missing, in parallel. It can be interrupted and resumed, and every rank may call it at once.
 
         `num_workers` defaults to the CPUs that this process may use, and `indices` to the whole dataset.
-        A sample that fails to decode, or cannot be cached, raises. Warming counts as neither hits nor misses.
+        A sample that fails to decode, or cannot be cached, raises. With `errors="skip"` it is listed in the result's
+        `failed` instead. `batch_size` overrides `decode_batch`. Warming counts as neither hits nor misses.
         """
         setup = WorkerSetup.checked(num_workers, worker_init_fn, multiprocessing_context)
-        warming.warm(self.__cache_view__(), setup, indices, progress)
-        return self.stats()
+        require_choice("errors", errors, ("raise", "skip"))
+        _require_batches("batch_size", batch_size, self._inner)
+        failed = warming.warm(
+            self.__cache_view__(), setup, indices, progress, warming.Manner(errors == "skip", batch_size)
+        )
+        return dataclasses.replace(self.stats(), failed=failed)
 
     def estimate(
         self,
@@ -236,6 +257,18 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         if self._current_location().has_rivals():
             run_one(self.__cache_view__(), WorkerSetup(1), warming.settle)
         super().clear()
+
+
+def _require_batches(name: str, size: object, dataset: Any) -> None:
+    if size is None:
+        return
+    if not isinstance(size, numbers.Integral) or isinstance(size, bool) or int(size) < 1:
+        raise ValueError(f"{name}={size!r} must be a whole number from 1 up, or None.")
+    if not callable(getattr(dataset, "__getitems__", None)):
+        raise TypeError(
+            f"{name}={size} needs a method __getitems__(self, indices) that returns a list of samples, "
+            f"and {type(dataset).__name__} has none."
+        )
 
 
 def _require_map_style(dataset: Any) -> None:

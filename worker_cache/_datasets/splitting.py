@@ -44,9 +44,14 @@ class SplitSource(DatasetSource):
     __slots__ = ("split", "unsplit")
 
     def __init__(
-        self, split: Split, files: Callable[[Any], Any] | None, heritage: Heritage | None, unsplit: Unsplit | None
+        self,
+        split: Split,
+        files: Callable[[Any], Any] | None,
+        heritage: Heritage | None,
+        unsplit: Unsplit | None,
+        decode_batch: int | None,
     ) -> None:
-        super().__init__(split.copy, files, heritage)
+        super().__init__(split.copy, files, heritage, decode_batch)
         self.split, self.unsplit = split, unsplit
 
     def decode(self, argument: Any) -> Any:
@@ -65,6 +70,12 @@ class SplitSource(DatasetSource):
         except Unsplittable as refusal:
             objection = f"{refusal} for this sample, so such samples are served but not stored."
         return Split.whole(self._untouched(argument)), objection
+
+    def decode_many(self, arguments: list[Any]) -> list[Any] | None:
+        try:
+            return self.split.decode_many(functools.partial(DatasetSource.decode_many, self, arguments))
+        except Unsplittable:
+            return None
 
     def finish(self, stored: Any, argument: Any, *how: FinishCall) -> Any:
         """Run the live steps. If they raise, a dataset that handles errors gets its chance to."""

@@ -13,12 +13,14 @@ import numpy as np
 from torch.utils.data import Subset
 
 from worker_cache._cache.cache import Cache, Contents
-from worker_cache._cache.fetch import Keys, Positions
-from worker_cache._cache.source import Source
+from worker_cache._cache.fetch import Keys, Positions, fetcher_of
+from worker_cache._cache.windows import Windows
 from worker_cache._datasets import indexing, seeds
 from worker_cache._datasets.splitting import SplitSource
+from worker_cache._pipelines import placeholders
 from worker_cache._pipelines.fusing.fusion import Fusion
 from worker_cache._pipelines.fusing.recipes import Draws
+from worker_cache._pipelines.split import Split
 from worker_cache._store.protocol import Key
 
 
@@ -29,7 +31,7 @@ class CacheView:
     #: What the user indexes, and what a worker is given: the cached dataset, or the outermost subset around it.
     dataset: Any
     cache: Cache
-    source: Source
+    source: indexing.DatasetSource
     #: Outermost first. They lead from an index of `dataset` to one of the dataset that decodes.
     subsets: Sequence[Subset[Any]]
     #: The wrapper's own, which takes a whole sample.
@@ -40,6 +42,19 @@ class CacheView:
     @property
     def _length(self) -> int | None:
         return self.cache.location.manifest.length
+
+    @property
+    def dense_limit(self) -> int:
+        return indexing.dense_limit(self._length)
+
+    @property
+    def split(self) -> Split | None:
+        return self.source.split if isinstance(self.source, SplitSource) else None
+
+    def holds(self, indices: list[Any]) -> bool:
+        """Whether all of these samples are stored, and whole."""
+        folder = self.cache.location.folder()
+        return folder is not None and None not in fetcher_of(folder).fetch(self.keyed(indices)[0]).records
 
     def keyed(self, indices: Iterable[Any]) -> tuple[Sequence[Key], list[Any]]:
         """For each index, its key in the cache and the argument that decodes it."""
@@ -52,25 +67,50 @@ class CacheView:
             if isinstance(positions, list) or self.subsets:
                 positions = np.frombuffer(array.array("q", indexing.through(self.subsets, indices)), np.int64)
             # As an unsigned number, a negative index is too large as well.
-            if positions.view(np.uint64).max() < indexing.dense_limit(self._length):
+            if positions.view(np.uint64).max() < self.dense_limit:
                 return positions, positions
         return self.keyed(indices)
 
-    def read(self, indices: Iterable[Any], *, together: bool = False, seed: int | None = None) -> list[Any]:
-        """The transformed samples. With `together`, they may share one allocation. `seed` is for fused steps."""
+    def read(
+        self,
+        indices: Iterable[Any],
+        *,
+        together: bool = False,
+        seed: int | None = None,
+        places: Sequence[int] = (),
+    ) -> list[Any]:
+        """The transformed samples. With `together`, they may share one allocation.
+
+        Fused steps draw from the batch's `seed`, and from the samples' `places` in it.
+        """
         if self.needs_proof:
             indices = list(indices)
             view = self.proved(indices)
             if not view.needs_proof:
-                return view.read(indices, together=together, seed=seed)
+                return view.read(indices, together=together, seed=seed, places=places)
             arguments = view.keyed(indices)[1]  # no sample could be decoded, and this raises the reason
             return view._transformed(map(view.source.decode, arguments), arguments)
         keys, arguments = self.keyed(indices)
+        if self.is_as_stored:
+            return self.cache.read(self.source, keys, arguments, together=together)
         fusion = self.fusion()
-        if fusion is None:
-            return self._transformed(self.cache.read(self.source, keys, arguments, together=together), arguments)
-        samples = self.cache.read(self.source, keys, arguments, plan_for=fusion.plan_for)
-        return self._fused(fusion, samples, arguments, seeds.drawn() if seed is None else seed)
+        if fusion is not None and seed is None:
+            seed = seeds.drawn()
+
+        def finished(windows: Windows | None) -> list[Any]:
+            if fusion is None or seed is None:
+                samples = self.cache.read(self.source, keys, arguments, together=together, windows=windows)
+                return self._transformed(samples, arguments)
+            samples = self.cache.read(self.source, keys, arguments, plan_for=fusion.plan_for, windows=windows)
+            return self._fused(fusion, samples, arguments, seed, places)
+
+        windows = Windows(self.cache.shared)
+        results = finished(windows)
+        if not windows:
+            return results
+        results = [placeholders.with_leaves(result, windows.copied_out) for result in results]
+        windows.close()
+        return results if windows.were_whole() else finished(None)
 
     @property
     def fuses(self) -> bool:
@@ -80,16 +120,19 @@ class CacheView:
         """None unless `fuse` was asked for, and may help."""
         if not self.fuses:
             return None
-        fusion = Fusion(self.source.split if isinstance(self.source, SplitSource) else None, self.transform)
+        fusion = Fusion(self.split, self.transform)
         return fusion if fusion.may_gain else None
 
-    def _fused(self, fusion: Fusion, samples: list[Any], arguments: list[Any], seed: int) -> list[Any]:
-        for place, argument in enumerate(arguments):
-            draws, sample = Draws(seed, place), samples[place]
+    def _fused(
+        self, fusion: Fusion, samples: list[Any], arguments: list[Any], seed: int, places: Sequence[int]
+    ) -> list[Any]:
+        results = []
+        for sample, argument, place in zip(samples, arguments, places or range(len(samples)), strict=True):
+            draws = Draws(seed, place)
             if isinstance(self.source, SplitSource):
                 sample = self.source.finish(sample, argument, functools.partial(fusion.finish_call, draws))
-            samples[place] = fusion.transform(draws, sample)
-        return samples
+            results.append(fusion.transform(draws, sample))
+        return results
 
     def _transformed(self, samples: Iterable[Any], arguments: list[Any]) -> list[Any]:
         # Lazily, so that each sample's steps draw their random numbers before the next sample's, as without a cache.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 import os
@@ -15,12 +16,15 @@ from typing import Any, NamedTuple
 from tqdm.auto import tqdm
 
 from worker_cache._cache.policy import Verdict
+from worker_cache._datasets import bad_samples
 from worker_cache._datasets.jobs import JobPool, WorkerSetup, failure_in, run_one
 from worker_cache._datasets.view import CacheView
 from worker_cache._disk.folder import size_of
 from worker_cache._disk.sizes import format_size
 from worker_cache._errors import CacheError
 from worker_cache._identity import generators
+from worker_cache._identity.keys import plain_index
+from worker_cache._store.protocol import Key
 from worker_cache._system import processes
 from worker_cache._transport.failures import Failure
 
@@ -29,10 +33,18 @@ _JOB_SECONDS = 0.1
 _LARGEST_JOB = 4096
 
 
+class Manner(NamedTuple):
+    skips_errors: bool
+    #: In the place of the dataset's `decode_batch`.
+    batch_size: int | None
+
+
 class _Report(NamedTuple):
     done: int
     busy: list[Any]
     seconds: float
+    #: The samples that were skipped, with their errors.
+    failed: dict[Any, str]
     #: Nothing more can be stored.
     stop: bool = False
     failure: Failure | None = None
@@ -54,14 +66,19 @@ def _prove(indices: list[Any], view: CacheView) -> None:
     view.proved(indices)
 
 
-def warm(view: CacheView, setup: WorkerSetup, indices: Iterable[Any] | None, progress: bool) -> None:
+def warm(
+    view: CacheView, setup: WorkerSetup, indices: Iterable[Any] | None, progress: bool, manner: Manner
+) -> dict[Any, str]:
+    """Returns the samples that were skipped."""
     cache = view.cache
     if cache.location.options.read_only:
         raise CacheError(f"cannot warm {cache.location.path}: it was opened with read_only=True.")
     wanted = view.all_indices() if indices is None else list(indices)
     if not len(wanted):
-        return
+        return {}
     view = prove(view, setup, wanted)
+    for index in bad_samples.spread(wanted) if manner.skips_errors else ():
+        view = prove(view, setup, [index])
     cache = view.cache
     view.source.watch.begin_epoch()
     # After a `worker_init_fn`, only a worker knows what state the dataset is in.
@@ -70,7 +87,7 @@ def warm(view: CacheView, setup: WorkerSetup, indices: Iterable[Any] | None, pro
     has_entries = cache.location.has_rivals() or cache.contents().entries
     # The check comes first, because it may move the dataset to another folder.
     if not settled and has_entries and not run_one(view, setup, settle):
-        return
+        return {}
     todo = wanted if view.source.files is not None else view.missing(wanted, cache.contents())
     # One bar for each machine: every rank walks all of the missing samples, whoever decodes them.
     quiet = not progress or os.environ.get("LOCAL_RANK", "0") != "0"
@@ -89,19 +106,53 @@ def warm(view: CacheView, setup: WorkerSetup, indices: Iterable[Any] | None, pro
         JobPool(view, setup) as pool,
     ):
         bar.set_postfix_str(format_size(size_of(cache.location.path)))
+        batch_size = manner.batch_size or view.source.batch_size
+        filling = _Filling(pool, bar, view, manner, max(setup.count, 1), batch_size, is_hopeful=bool(has_entries))
+        return filling.run(todo)
+
+
+@dataclasses.dataclass
+class _Filling:
+    pool: JobPool
+    bar: _Bar
+    view: CacheView
+    manner: Manner
+    workers: int
+    batch_size: int
+    #: Whether any sample is known to decode.
+    is_hopeful: bool
+    failed: dict[Any, str] = dataclasses.field(default_factory=dict)
+
+    def run(self, todo: Sequence[Any]) -> dict[Any, str]:
         # First whatever nobody else is decoding, then the rest. That shares the work between ranks with no barrier.
-        for wait in (False, True):
-            schedule, todo = _Schedule(todo, max(setup.count, 1), wait), []
-            with contextlib.closing(pool.run(schedule)) as reports:
-                for report in reports:
-                    if report.failure is not None:
-                        report.failure.reraise()
-                    schedule.note(report)
-                    todo += report.busy
-                    bar.set_postfix_str(format_size(size_of(cache.location.path)), refresh=False)
-                    bar.update(report.done)
-                    if report.stop:
-                        return
+        busy = self._pass(todo, wait=False)
+        if busy and not self.is_hopeful and self.failed:
+            self._pass(bad_samples.spread(todo), wait=True, shows=False)
+        if busy and (self.is_hopeful or not self.failed):
+            self._pass(busy, wait=True)
+        if self.failed and not self.is_hopeful:
+            raise bad_samples.giving_up(self.failed)
+        return self.failed
+
+    def _pass(self, todo: Sequence[Any], *, wait: bool, shows: bool = True) -> list[Any]:
+        """Returns the samples that are left. It starts no more jobs if it has seen only failures for long."""
+        schedule = _Schedule(todo, self.workers, self.batch_size, functools.partial(_fill, wait, self.manner))
+        busy = []
+        with contextlib.closing(self.pool.run(schedule)) as reports:
+            for report in reports:
+                if report.failure is not None:
+                    report.failure.reraise()
+                schedule.note(report)
+                busy += report.busy
+                self.failed.update(report.failed)
+                self.is_hopeful |= report.done > 0
+                self.bar.set_postfix_str(format_size(size_of(self.view.cache.location.path)), refresh=False)
+                self.bar.update((report.done + len(report.failed)) * shows)
+                if report.stop:
+                    return []
+                if not wait and not self.is_hopeful and len(self.failed) >= bad_samples.ENOUGH_TO_DOUBT:
+                    schedule.is_halted = True
+        return [*busy, *schedule.rest()]
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
@@ -113,39 +164,71 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 class _Schedule:
     """Jobs over the indices, sized by how long the earlier ones took."""
 
-    def __init__(self, indices: Any, workers: int, wait: bool) -> None:
-        self._indices, self._workers, self._wait = indices, workers, wait
-        self._size = 1
+    def __init__(self, indices: Any, workers: int, batch_size: int, fill: Callable[..., _Report]) -> None:
+        self._indices, self._workers, self._batch_size, self._fill = indices, workers, batch_size, fill
+        self._size, self._start = 1, 0
+        self.is_halted = False
 
     def note(self, report: _Report) -> None:
         fitting = _JOB_SECONDS * (report.done + len(report.busy)) / max(report.seconds, 1e-6)
-        self._size = max(1, min(int(fitting), 4 * self._size, _LARGEST_JOB))
+        self._size = max(1, min(int(fitting), 4 * max(self._size, self._batch_size), _LARGEST_JOB))
 
     def __iter__(self) -> Iterator[Callable[[Any], _Report]]:
-        start = 0
-        while start < len(self._indices):
-            size = min(self._size, math.ceil((len(self._indices) - start) / (4 * self._workers)))
-            yield functools.partial(_fill, list(self._indices[start : start + size]), self._wait)
-            start += size
+        while self._start < len(self._indices) and not self.is_halted:
+            size = min(self._size, math.ceil((len(self._indices) - self._start) / (4 * self._workers)))
+            start = self._start
+            self._start += math.ceil(size / self._batch_size) * self._batch_size
+            yield functools.partial(self._fill, list(self._indices[start : self._start]))
+
+    def rest(self) -> Any:
+        return self._indices[self._start :]
 
 
-def _fill(indices: list[Any], wait: bool, view: CacheView) -> _Report:
+def _fill(wait: bool, manner: Manner, indices: list[Any], view: CacheView) -> _Report:
     cache, source = view.cache, view.source
     start, done = time.monotonic(), 0
     busy: list[Any] = []
-    failure: Failure | None = None
+    failed: dict[Any, str] = {}
     with generators.preserved(source.watch.generators if not processes.is_helper() else ()):
+        stored, batch_failure = _fill_in_batches(indices, manner, view)
         for index in indices:
             try:
                 (key,), (argument,) = view.keyed([index])
-                access = cache.trust.access(source)
-                if cache.budget.is_paused() or access is None or not access.may_write:
-                    return _Report(done, busy, time.monotonic() - start, stop=True)
-                if cache.fill(source, key, argument, wait=wait):
+                if key not in stored and not _can_store(view):
+                    return _Report(done, busy, time.monotonic() - start, failed, stop=True)
+                if key in stored or cache.fill(source, key, argument, wait=wait):
                     done += 1
                 else:
                     busy.append(index)
             except Exception as error:
-                failure = failure_in(error, index)
-                break
-    return _Report(done, busy, time.monotonic() - start, failure=failure)
+                if not manner.skips_errors or isinstance(error, Warning):
+                    return _Report(done, busy, time.monotonic() - start, failed, failure=failure_in(error, index))
+                failed[plain_index(index)] = bad_samples.describe(view, index, error)
+    # A batch that fails although its samples do not, as for lack of memory, is no bad file.
+    return _Report(done, busy, time.monotonic() - start, failed, failure=None if failed else batch_failure)
+
+
+def _can_store(view: CacheView) -> bool:
+    access = view.cache.trust.access(view.source)
+    return not view.cache.budget.is_paused() and access is not None and access.may_write
+
+
+def _fill_in_batches(indices: list[Any], manner: Manner, view: CacheView) -> tuple[set[Key], Failure | None]:
+    """The keys that were decoded. The samples of a batch that fails are left to be tried singly."""
+    source, size = view.source, manner.batch_size or view.source.batch_size
+    stored: set[Key] = set()
+    failure = None
+    source.asked_batch_size = size
+    try:
+        for start in range(0, len(indices) if size > 1 else 0, size):
+            batch = indices[start : start + size]
+            try:
+                if _can_store(view):
+                    stored.update(
+                        view.cache.decode_together(source, dict(zip(*view.keyed(batch), strict=True)), strict=True)
+                    )
+            except Exception as error:
+                failure = Failure(error, f"while decoding a batch of {len(batch)}, from sample {batch[0]!r}")
+    finally:
+        source.asked_batch_size = None
+    return stored, failure

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import sys
 import types
 from collections import defaultdict, deque
@@ -39,6 +40,15 @@ def dataset_parts(dataset: object, generators: Container[int] | None) -> tuple[d
 
     walk = _walked(start, dataset if in_attributes or is_container else None)
     return walk.parts(), walk.hasher.dropped_a_generator
+
+
+def batched_parts(dataset: object) -> dict[str, str]:
+    """The code of the user's own `__getitems__`, if `__getitem__` calls that. `dataset_parts` leaves it out."""
+    method = inspect.getattr_static(type(dataset), "__getitems__", None)
+    is_users = any(origins.is_users(getattr(each, "__globals__", {})) for each in origins.functions_in(method))
+    if not is_users or "__getitems__" not in Mentions([type(dataset)]).names:
+        return {}
+    return {f"{label} (in batches)": value for label, value in instance_parts(dataset, method)[0].items()}
 
 
 def function_parts(function: object, generators: Container[int] | None) -> tuple[dict[str, str], bool]:

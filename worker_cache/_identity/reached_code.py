@@ -19,7 +19,9 @@ _CONSTRUCTORS = {"__init__", "__post_init__"}
 
 
 class ReachedCode(Mentions):
-    def __init__(self, code: Sequence[Any], method: tuple[type, Any] | None = None) -> None:
+    def __init__(
+        self, code: Sequence[Any], method: tuple[type, Any] | None = None, also_calls: Sequence[str] = ()
+    ) -> None:
         """`code` has functions, and the classes of objects that decoding uses. It starts with that of the root.
 
         With `method`, decoding is that function of the root, and not the root's special methods.
@@ -37,7 +39,7 @@ class ReachedCode(Mentions):
         self._globals_noted: set[tuple[int, str]] = set()
         self._has_instances = {base for each in code if isinstance(each, type) for base in each.__mro__}
         self._root_classes = set() if method is None else set(method[0].__mro__)
-        super().__init__(code, (), method)
+        super().__init__(code, also_calls, method)
 
     def _wanted_from(self, holder: Any) -> set[str]:
         wanted = self.names if holder in self._root_classes or not isinstance(holder, type) else self.names | _IMPLICIT

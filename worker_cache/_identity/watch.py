@@ -94,14 +94,16 @@ class Watch(ForkAware):
         method: object = None,
         length: int | None = None,
         has_position: bool = False,
+        also_calls: tuple[str, ...] = (),
     ) -> None:
         """With `method`, decoding is that function, and not the special methods of `root`.
 
         A stream `has_position`: what its own code keeps writing decides its samples, so that stays watched.
+        `also_calls` names methods of `root` that decoding calls beside the usual ones.
         """
         self._root = _reference_to(root)
         self._method = None if method is None else (root if isinstance(root, type) else type(root), method)
-        self._has_position = has_position
+        self._has_position, self._also_calls = has_position, also_calls
         self._reached: dict[tuple[Any, ...], ReachedCode] = {}
         self._decodes = Calls()
         self._patrol = Patrol(length)
@@ -132,7 +134,7 @@ class Watch(ForkAware):
     def _find_code(self, code: list[Any]) -> ReachedCode:
         reached = self._reached.get(tuple(code))
         if reached is None or not reached.poll.holds():
-            reached = ReachedCode(code, self._method)
+            reached = ReachedCode(code, self._method, self._also_calls)
             self._reached = {**dict(list(self._reached.items())[-15:]), tuple(code): reached}
         return reached
 

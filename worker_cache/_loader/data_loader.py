@@ -6,8 +6,11 @@ from typing import Any, TypeVar
 
 import torch.utils.data
 
-from worker_cache._loader.iterator import BatchIterator
-from worker_cache._loader.route import Route
+from worker_cache._datasets.caches import caches_of
+from worker_cache._loader import resuming
+from worker_cache._loader.iterator import BatchIterator, History, new_meter
+from worker_cache._loader.stats import LoaderStats
+from worker_cache._system import processes
 from worker_cache._system.allocator import expect_large_blocks
 from worker_cache._system.support import require_linux
 from worker_cache._torch import loaders, probes
@@ -35,8 +38,28 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         persists = self.persistent_workers and self.num_workers > 0
         iterator: BatchIterator | None = loaders.kept_iterator(self) if persists else None
         if iterator is None:
-            iterator = BatchIterator(self, vars(self).setdefault("_route", Route()))
+            iterator = BatchIterator(self, _history_of(self))
         iterator.begin_epoch()
         if persists:
             loaders.keep_iterator(self, iterator)
         return iterator
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest epoch stands, in a few plain values. After its last batch, that is the start of the next."""
+        history = _history_of(self)
+        return (history.bookmark or resuming.bookmark_of(self, history.order)).as_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Have the next `iter` go on with the first batch that the saved loader's loop had not received."""
+        history = _history_of(self)
+        history.bookmark, history.order = resuming.accepted(self, state), None
+
+    def stats(self) -> LoaderStats:
+        """The current or last epoch: its route, and how long the loop waited. Print it for advice."""
+        meter = _history_of(self).meter or new_meter(self, caches_of(self.dataset))
+        return meter.stats(self.num_workers, processes.usable_cpus())
+
+
+def _history_of(loader: DataLoader[Any]) -> History:
+    history: History = vars(loader).setdefault("_history", History())
+    return history

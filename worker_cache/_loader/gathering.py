@@ -11,8 +11,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from worker_cache._cache.back_off import BackOff
+from worker_cache._loader import obstacles
 from worker_cache._loader.order import Indices, Order
-from worker_cache._loader.route import Reader, Route
+from worker_cache._loader.reader import Reader
+from worker_cache._loader.route import Route
 from worker_cache._system import processes
 from worker_cache._torch import loaders
 
@@ -62,8 +64,12 @@ class CacheSource:
             raise StopIteration
         if not self._attempts.is_due():
             return None
-        reader = self._route.open(self._loader, upcoming[0], is_first=self._order.position == 0)
+        reader = self._reader or self._route.open(self._loader, upcoming[0], is_first=self._order.is_at_its_start)
+        # Looking at every member of a concatenation takes too long for each batch, so that is done for each epoch.
+        self._reader = reader if reader is not None and reader.is_joint else None
         batch = None if reader is None else self._read(reader, upcoming[0], self._order.seed())
+        if reader is not None and batch is None:
+            self._give_up(reader, upcoming[0])
         self._attempts.note(worked=batch is not None)
         if reader is not None and batch is not None:
             reader.count_hits(self._order.take())
@@ -81,12 +87,16 @@ class CacheSource:
         batch = self._read(reader, upcoming[0], self._order.seed()) if future is None else future.result()
         if batch is None:
             self._stop_threads(wait=True)  # workers are about to be forked
-            self._reader = None
+            self._give_up(reader, upcoming[0])
             return None
         self._futures.popleft()
         reader.count_hits(self._order.take())
         self._read_ahead(reader)
         return batch
+
+    def _give_up(self, reader: Reader, indices: Indices) -> None:
+        self._reader = None
+        self._route.obstacle = obstacles.NOT_BATCHABLE if reader.is_stored(indices) else obstacles.NOT_FILLED
 
     def _read_ahead(self, reader: Reader) -> collections.deque[Indices]:
         upcoming = self._order.upcoming(self._depth)
@@ -120,6 +130,7 @@ class CacheSource:
 
     def close(self) -> None:
         self._stop_threads()
+        self._reader = None
 
 
 def _use_device(device: int | None) -> None:

@@ -5,46 +5,106 @@ Each batch comes from the cache if it can, and otherwise from the dataset, by wa
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset
 
-from worker_cache._datasets import seeds
-from worker_cache._datasets.view import view_of
+from worker_cache._datasets.caches import Caches, caches_of
+from worker_cache._datasets.iterable import CachedIterableDataset
+from worker_cache._loader import obstacles, resuming, stream_resume
+from worker_cache._loader.bookmark import Bookmark, samplers_with_epochs
+from worker_cache._loader.dataset_source import DatasetSource
 from worker_cache._loader.gathering import CacheSource
-from worker_cache._loader.order import Order, SeededIndices
-from worker_cache._loader.read_ahead import ReadAhead
-from worker_cache._loader.route import Route, collates_a_cache, could_gather, fuses
+from worker_cache._loader.order import Order
+from worker_cache._loader.route import Route
+from worker_cache._loader.stats import Meter
 from worker_cache._torch import loaders
-from worker_cache._transport.workers import StandIn, Workers
+
+
+@dataclasses.dataclass
+class History:
+    """What a loader keeps from one epoch to the next. A pickled loader starts without it."""
+
+    route: Route = dataclasses.field(default_factory=Route)
+    #: Those of the latest epoch.
+    order: Order | None = None
+    meter: Meter | None = None
+    #: Where to go on. It holds until a batch has been received, because a framework may make a spare iterator.
+    bookmark: Bookmark | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return History, ()
+
+
+def new_meter(loader: DataLoader[Any], caches: Caches | None) -> Meter:
+    """With the route that the epoch is expected to take."""
+    counts: Callable[[], tuple[int, int]] = (lambda: (0, 0)) if caches is None else caches.counts
+    if isinstance(loader.dataset, CachedIterableDataset):
+        counts = loader.dataset.__counts__
+    obstacle = obstacles.obstacle_of(loader, caches)
+    if obstacle is not None or caches is None:
+        return Meter(_slow_route(loader), obstacle, counts)
+    return Meter("gather" if caches.views[0].is_as_stored else "fused", None, counts)
+
+
+def _slow_route(loader: DataLoader[Any]) -> str:
+    return "workers" if loader.num_workers else "inline"
 
 
 class BatchIterator(loaders.Closable, Iterator[Any]):
     """Lasts for one epoch, or for all of them if the workers are persistent."""
 
-    def __init__(self, loader: DataLoader[Any], route: Route) -> None:
+    def __init__(self, loader: DataLoader[Any], history: History) -> None:
         # A copy, because a loader with persistent workers holds its iterator, and a cycle would keep them alive.
-        self._loader = loader = loaders.plain_copy(loader)
-        gathers = could_gather(loader)
-        self._order = Order(loader, for_gathering=gathers)
-        self._cache = CacheSource(loader, route, self._order) if gathers else None
-        self._dataset = DatasetSource(loader, self._order)
+        self._loader = loader = loaders.plain_copy(loader, _history=None)
+        self._history = history
+        caches = caches_of(loader.dataset)
+        self._meter = new_meter(loader, caches)
+        gathers = self._meter.obstacle is None
+        self._order = Order(loader, history.order, for_gathering=gathers)
+        self._cache = CacheSource(loader, history.route, self._order) if gathers else None
+        self._dataset = DatasetSource(loader, caches, self._order)
         self._has_begun = False
+        self._sampler_epochs: list[int] = []
 
     def begin_epoch(self) -> None:
-        self._order.seed_epoch()
+        start, history, loader = time.perf_counter(), self._history, self._loader
+        if self._has_begun:
+            self._meter = new_meter(loader, caches_of(loader.dataset))
+        if history.bookmark is not None and resuming.is_overtaken(loader, history.bookmark):
+            history.bookmark = None
+        mark, stream_start = history.bookmark, None
+        if mark is not None and isinstance(loader.dataset, IterableDataset):
+            stream_start = stream_resume.stream_start(loader, mark)
+            mark = dataclasses.replace(mark, position=0 if stream_start is None else stream_start.position)
+        history.order, history.meter = self._order, self._meter
+        self._order.workers = loader.num_workers if stream_start is None else stream_start.workers
+        with self._order.beginning(mark):
+            if stream_start is not None:
+                self._dataset.resume_stream(stream_start)
+            else:
+                self._start()
+        self._has_begun = True
+        self._sampler_epochs = self._current_sampler_epochs()
+        self._meter.note_wait(start)
+
+    def _current_sampler_epochs(self) -> list[int]:
+        return [sampler.epoch for sampler in samplers_with_epochs(self._loader) if hasattr(sampler, "set_epoch")]
+
+    def _start(self) -> None:
         if self._cache is None:
             self._dataset.start()
             return
         # These steps are in the order of torch's own, so that the random generators end up in the same state.
         self._order.restart()
         if not self._loader.num_workers:
+            self._cache.close()
             self._dataset.start()
             return
         if not self._has_begun:
-            self._has_begun = True
             self._dataset.reserve_seeds()
             self._order.restart()
         self._dataset.is_started = False
@@ -52,11 +112,35 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
             self._dataset.start()
 
     def __next__(self) -> Any:
-        batch = None if self._cache is None else self._cache.next_batch()
-        if batch is None:
-            batch = self._dataset.next_batch()
-        self._order.position += 1
+        # When it resumes, Lightning makes the iterator first and calls `set_epoch` afterwards.
+        is_resuming = self._history.bookmark is not None and self._history.order is self._order
+        if is_resuming and self._sampler_epochs != self._current_sampler_epochs():
+            self.begin_epoch()
+        start = time.perf_counter()
+        try:
+            batch = self._next_batch()
+        except StopIteration:
+            self._order.finish()
+            self._meter.finish()
+            raise
+        except Exception:
+            self._order.receive()  # a loop may go on after a batch that has raised
+            raise
+        finally:
+            self._meter.note_wait(start)
+            if self._history.order is self._order:
+                self._history.bookmark = None
+        self._order.receive()
+        self._meter.batches += 1
         return batch
+
+    def _next_batch(self) -> Any:
+        if self._cache is not None:
+            if (batch := self._cache.next_batch()) is not None:
+                return batch
+            self._meter.route = _slow_route(self._loader)
+            self._meter.obstacle = self._meter.obstacle or self._history.route.obstacle
+        return self._dataset.next_batch()
 
     def __len__(self) -> int:
         return len(self._order)
@@ -65,68 +149,3 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
         if self._cache is not None:
             self._cache.close()
         self._dataset.close()
-
-
-class DatasetSource:
-    """Batches as torch's loader makes them: it indexes the dataset, collates and pins, in workers or in this thread."""
-
-    def __init__(self, loader: DataLoader[Any], order: Order) -> None:
-        self._loader, self._order = loader, order
-        self._changes: dict[str, Any] = {}
-        self._epochs: Workers | DataLoader[Any] | None = None
-        self._batches: Iterator[Any] = iter(())
-        self.is_started = False
-
-    def reserve_seeds(self) -> None:
-        """Draw what torch draws when it starts workers, so that they get those seeds if they are started later."""
-        generator = self._loader.generator or torch.default_generator
-        self._changes["generator"] = torch.Generator(generator.device).set_state(generator.get_state())
-        # An iterator over nothing makes the draw. It also gives torch's warnings about pinning, which must not repeat.
-        iter(loaders.plain_copy(self._loader, dataset=[], batch_sampler=[], num_workers=0, timeout=0))
-        self._changes["pin_memory"] = self._loader.pin_memory and torch.accelerator.is_available()
-
-    def start(self) -> None:
-        if self._epochs is None:
-            self._epochs = self._new_loader()
-        self._batches = iter(self._epochs)
-        self.is_started = True
-
-    def _new_loader(self) -> Workers | DataLoader[Any]:
-        loader, changes = self._loader, self._changes
-        sampler: Any = self._order.as_sampler(with_seeds=fuses(loader))
-        if loader.num_workers and loader.batch_sampler is not None and (view := view_of(loader.dataset)) is not None:
-            sampler = ReadAhead(sampler, view)
-        together = loader.num_workers > 0 and collates_a_cache(loader)
-        if together or fuses(loader):
-            changes["dataset"] = _BatchReader(loader.dataset, together=together)
-        if not isinstance(loader.dataset, IterableDataset):
-            changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = sampler
-        copy = loaders.plain_copy(loader, **changes)
-        return Workers(copy) if loader.num_workers else copy
-
-    def next_batch(self) -> Any:
-        if not self.is_started:
-            self.start()
-        return next(self._batches)
-
-    def close(self) -> None:
-        if isinstance(self._epochs, Workers):
-            self._epochs.close()
-
-
-class _BatchReader(StandIn):
-    """Reads a cached dataset with what only the loader knows."""
-
-    def __init__(self, dataset: Any, *, together: bool) -> None:
-        """Samples that go straight into a default collation can be read `together`, and share their memory."""
-        super().__init__(dataset)
-        self._together = together
-
-    def __getitems__(self, indices: list[Any]) -> list[Any]:
-        view = view_of(self.dataset)
-        seed = indices.seed if isinstance(indices, SeededIndices) else None
-        if seed is not None and get_worker_info() is not None:
-            seeds.seed_global_generators(seed)
-        if view is None:
-            return self.dataset.__getitems__(indices)  # type: ignore[no-any-return]
-        return view.read(indices, together=self._together, seed=seed)

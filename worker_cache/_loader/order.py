@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import dataclasses
 import functools
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from xxhash import xxh3_64_hexdigest
 
 from worker_cache._datasets import seeds
+from worker_cache._datasets.indexing import length_of
+from worker_cache._errors import CacheWarning
 from worker_cache._identity import generators
+from worker_cache._loader.bookmark import EPOCH, FIRST_DRAW, START, Bookmark, samplers_with_epochs
+from worker_cache._loader.draws import TORCH, Generators, PrivateStates, States, samplers_of
 
 Indices = list[Any] | NDArray[np.int64]
 
 
 def as_list(indices: Indices) -> list[Any]:
     return indices if isinstance(indices, list) else list(indices.tolist())
+
+
+def _digest(indices: Any) -> str:
+    return xxh3_64_hexdigest(ascii(indices.tolist() if isinstance(indices, np.ndarray) else indices).encode())
 
 
 class SeededIndices(list[Any]):
@@ -32,49 +44,170 @@ class SeededIndices(list[Any]):
 class Order:
     """A sampler may draw random numbers as it goes, so this asks it for each batch exactly when torch would.
 
-    Batches are *drawn* from the sampler, then *taken* by whatever reads their samples.
+    Batches are *drawn* from the sampler, *taken* by whatever reads their samples, and *received* by the loop.
     """
 
-    def __init__(self, loader: DataLoader[Any], *, for_gathering: bool) -> None:
-        """For gathering, a batch is a list or an array. Otherwise it is whatever the sampler yields."""
+    def __init__(self, loader: DataLoader[Any], earlier: Order | None, *, for_gathering: bool) -> None:
+        """For gathering, a batch is a list or an array. Otherwise it is whatever the sampler yields.
+
+        `earlier` is the order of the loader's last epoch.
+        """
+        self._loader, self._for_gathering = loader, for_gathering
         self._sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self._for_gathering = for_gathering
+        self._generators = Generators(loader)
+        self._distributed = next((each for each in samplers_of(loader) if isinstance(each, DistributedSampler)), None)
+        self.is_distributed = self._distributed is not None
+        #: Counts epochs where the generators need not differ between them: those of this iterator, or of all ranks.
+        self.epochs: int = earlier.epochs if earlier is not None and self.is_distributed else 0
+        self._private: PrivateStates | None = None if earlier is None else earlier._private
         self._undrawn: Iterator[Any] = iter(())
         self._drawn: collections.deque[Any] = collections.deque()
-        #: The number of batches of this epoch that the loop has received.
-        self.position = 0
-        #: The number of those that have been taken.
-        self._taken = 0
-        self._generator = loader.generator
-        self._epochs = self._epoch_seed = 0
+        #: Batches that have been taken and not yet received, and the last one that has been received.
+        self._on_their_way: collections.deque[Any] = collections.deque()
+        self._last_received: Any = None
+        #: That of this epoch so far, and the one that it was resumed from.
+        self._mark = Bookmark.at_the_start(loader)
+        self._resumed: Bookmark | None = None
+        self._taken = self._first_position = 0
+        self._has_ended = False
+        #: Of this epoch. A resumed stream finishes its epoch with as many as it had before.
+        self.workers = loader.num_workers
 
     def __len__(self) -> int:
         return len(self._sampler)
 
-    def seed_epoch(self) -> None:
-        """Persistent workers without a shuffle leave the generator as it is, so the epochs are counted too."""
-        self._epoch_seed = seeds.mixed(seeds.peeked(self._generator), self._epochs, seeds.rank())
-        self._epochs += 1
+    @contextlib.contextmanager
+    def beginning(self, resumed: Bookmark | None) -> Iterator[None]:
+        """An epoch's first steps, which may draw, are made inside this."""
+        self._resumed, self._has_ended = resumed, False
+        self._mark = mark = Bookmark.at_the_start(self._loader)
+        self._taken = self._first_position = mark.position = 0 if resumed is None else resumed.position
+        self._private = self._private_states(resumed)
+        with self._aside():
+            if resumed is not None:
+                self._generators.restore(resumed.moments.get(EPOCH, {}))
+                self.epochs = resumed.epochs
+            mark.moments[EPOCH], mark.epochs = self._generators.usual_states(), self.epochs
+            mark.epoch_seed = (resumed and resumed.position and resumed.epoch_seed) or self._new_epoch_seed()
+            self.epochs += 1
+            yield
+
+    def _private_states(self, resumed: Bookmark | None) -> PrivateStates | None:
+        if resumed is None:
+            return self._private if self._private is not None and self._private.has_been_alone() else None
+        # A program that has restored torch's generator itself expects the epoch's start to draw from it.
+        if not resumed.position and self._generators.states([TORCH])[TORCH] == resumed.moments.get(EPOCH, {}).get(
+            TORCH
+        ):
+            return None
+        return PrivateStates(name for states in resumed.moments.values() for name in states)
+
+    def _aside(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._private is None else self._private.in_use()
+
+    def _new_epoch_seed(self) -> int:
+        # All ranks must get the same, because a checkpoint holds only one rank's.
+        if self._distributed is not None:
+            return seeds.mixed(self._distributed.seed, self._distributed.epoch, self.epochs)
+        return seeds.mixed(seeds.peeked(self._loader.generator), self.epochs)
 
     def seed(self, ahead: int = 0) -> int:
         """For the fused steps of the next batch to be taken, or of one that many batches after it."""
-        return seeds.mixed(self._epoch_seed, self._taken + ahead)
+        return seeds.mixed(self._mark.epoch_seed or 0, self._mark.rank, self._taken + ahead)
+
+    @contextlib.contextmanager
+    def _moment(self, name: str) -> Iterator[None]:
+        """Note the states of the generators that the sampler draws from now. After a resume, restore them first."""
+        with self._aside():
+            if self._resumed is not None:
+                self._generators.restore(self._resumed.moments.get(name, {}))
+            before = self._generators.states()
+            yield
+            after = self._generators.states()
+        self._mark.moments[name] = {name: state for name, state in before.items() if state != after[name]}
 
     def restart(self) -> None:
-        started = iter(self._sampler)
-        self._undrawn = _as_lists_or_arrays(self._sampler, started) if self._for_gathering else started
+        samplers = samplers_with_epochs(self._loader)
+        # A sampler may count its epochs itself, and torch starts it twice.
+        if self._resumed is not None and self._resumed.position:
+            for sampler, epoch in zip(samplers, self._resumed.sampler_epochs, strict=False):
+                sampler.epoch = epoch
+        self._mark.sampler_epochs = [sampler.epoch for sampler in samplers]
+        with self._moment(START):
+            started = iter(self._sampler)
+        self._undrawn = self._drawing(_as_lists_or_arrays(self._sampler, started) if self._for_gathering else started)
         self._drawn.clear()
-        self.position = self._taken = 0
+        self._on_their_way.clear()
+
+    def _drawing(self, batches: Iterator[Any]) -> Iterator[Any]:
+        with self._moment(FIRST_DRAW):
+            first = list(itertools.islice(batches, 1))
+        batches = itertools.chain(first, batches)
+        if self._resumed is not None and self._resumed.position:
+            self._skip(batches, self._resumed)
+        while self._private is not None:
+            with self._aside():
+                batch = list(itertools.islice(batches, 1))
+            if not batch:
+                return
+            yield batch[0]
+        yield from batches
+
+    def _skip(self, batches: Iterator[Any], resumed: Bookmark) -> None:
+        with self._aside():
+            self._last_received = next(itertools.islice(batches, resumed.position - 1, None), None)
+        if resumed.last_batch not in ("", _digest(self._last_received)):
+            message = (
+                "The sampler has not repeated the order that it had when the loader's state was saved, so the rest of "
+                "this epoch may repeat or leave out samples. Draw the whole order at once, from a seed or a generator."
+            )
+            warnings.warn(message, CacheWarning, stacklevel=2)
+
+    @property
+    def is_at_its_start(self) -> bool:
+        return self._mark.position == self._first_position
+
+    def receive(self) -> None:
+        """The loop has got one more batch."""
+        self._mark.position += 1
+        if self._on_their_way:
+            self._last_received = self._on_their_way.popleft()
+
+    def finish(self) -> None:
+        self._has_ended = True
+
+    def is_finished(self) -> bool:
+        """Whether the loop has had every batch. If so, the sampler is run to its end, as the loop is about to."""
+        length = None if isinstance(self._loader.dataset, IterableDataset) else length_of(self._sampler)
+        if not self._has_ended and length is not None and self._mark.position >= length and not self._on_their_way:
+            return not self.upcoming(1)
+        return self._has_ended
+
+    def bookmark(self) -> Bookmark:
+        moments = dict(self._mark.moments)
+        if FIRST_DRAW not in moments:
+            with self._aside():
+                moments[FIRST_DRAW] = self._generators.usual_states()
+        is_in_order = getattr(self._loader, "in_order", True) or self._loader.num_workers < 2
+        last_batch = "" if self._last_received is None else _digest(self._last_received)
+        return dataclasses.replace(self._mark, moments=moments, last_batch=last_batch, is_in_order=is_in_order)
+
+    def usual_states(self) -> States:
+        """Those from which the next epoch would start."""
+        is_private = self._private is not None and self._private.has_been_alone()
+        with self._aside() if is_private else contextlib.nullcontext():
+            return self._generators.usual_states()
 
     def upcoming(self, count: int) -> collections.deque[Indices]:
         """Draw until `count` batches wait to be taken, or the sampler ends. Returns those that wait."""
-        self._drawn.extend(itertools.islice(self._undrawn, count - len(self._drawn)))
+        self._drawn.extend(itertools.islice(self._undrawn, max(count - len(self._drawn), 0)))
         return self._drawn
 
     def take(self) -> Any:
         """Raises StopIteration at the end of the epoch."""
         indices = self._drawn.popleft() if self._drawn else next(self._undrawn)
         self._taken += 1
+        self._on_their_way.append(indices)
         return indices
 
     def as_sampler(self, *, with_seeds: bool) -> _Feed:

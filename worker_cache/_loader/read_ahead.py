@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from worker_cache._cache import windows
 from worker_cache._cache.fetch import Fetcher, fetcher_of
 from worker_cache._datasets.view import CacheView
 
@@ -39,4 +40,6 @@ class ReadAhead(Iterator[Any]):
 
     def _ask(self, fetcher: Fetcher, indices: list[Any]) -> None:
         """An error stays in its future: whatever is wrong is for the worker to raise."""
-        fetcher.read_ahead(self._view.keyed(indices)[0])
+        keys = self._view.keyed(indices)[0]
+        if fetcher.read_ahead(keys):
+            windows.forget_checks(self._view.cache.shared, keys)

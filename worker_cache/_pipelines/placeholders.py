@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import msgpack
@@ -134,6 +134,17 @@ def take_out_repeats(value: Any, firsts: dict[int, Path], repeats: list[Repeat],
         emptied = take_out_repeats(field, firsts, repeats, (*path, key)) if type(key) in (int, str) else field
         if emptied is not field:
             value = _with_field(value, key, emptied)
+    return value
+
+
+def with_leaves(value: Any, replace: Callable[[Any], Any], depth: int = _DEEPEST) -> Any:
+    """The sample with `replace` applied to all that is no container."""
+    fields = _fields_of(value) if depth else None
+    if fields is None:
+        return replace(value)
+    for key, field in fields.items():
+        if (replaced := with_leaves(field, replace, depth - 1)) is not field:
+            value = _with_field(value, key, replaced)
     return value
 
 

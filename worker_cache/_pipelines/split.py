@@ -209,6 +209,21 @@ class Stored(NamedTuple):
     inputs: tuple[Any, ...]
 
 
+def _with_calls(run: Callable[[], Any]) -> tuple[Any, list[tuple[str, Any]]]:
+    calls: list[tuple[str, Any]] = []
+    token = _calls.set(calls)
+    try:
+        return run(), calls
+    finally:
+        _calls.reset(token)
+
+
+def _stored(sample: Any, landings: list[Landing], calls: list[tuple[str, Any]]) -> Any:
+    repeats: list[Repeat] = []
+    sample, inputs = placeholders.take_out_repeats((sample, tuple(each for _, each in calls)), {}, repeats)
+    return tuple(Stored(placeholders.pack_plan([place for place, _ in calls], landings, repeats), sample, inputs))
+
+
 #: Runs the live steps of a cut, given the number of the call in its sample and the input.
 FinishCall = Callable[[Cut, int, Any], Any]
 
@@ -246,18 +261,21 @@ class Split:
 
     def decode(self, run: Callable[[], Any]) -> Any:
         """What to store for the sample that `run` takes from the copy. Raises Unsplittable."""
-        calls: list[tuple[str, Any]] = []
-        token = _calls.set(calls)
-        try:
-            sample = run()
-        finally:
-            _calls.reset(token)
+        sample, calls = _with_calls(run)
         landings: list[Landing] = []
-        sample = placeholders.take_out(sample, landings)
-        repeats: list[Repeat] = []
-        sample, inputs = placeholders.take_out_repeats((sample, tuple(each for _, each in calls)), {}, repeats)
-        plan = placeholders.pack_plan([place for place, _ in calls], landings, repeats)
-        return tuple(Stored(plan, sample, inputs))
+        return _stored(placeholders.take_out(sample, landings), landings, calls)
+
+    def decode_many(self, run: Callable[[], list[Any] | None]) -> list[Any] | None:
+        """The same for a batch. Each sample keeps the calls whose results are in it."""
+        samples, calls = _with_calls(run)
+        stored = []
+        for sample in samples or ():
+            landings: list[Landing] = []
+            emptied = placeholders.take_out(sample, landings)
+            own = sorted({call for _, call, _ in landings})
+            landings = [(path, own.index(call), path_in_result) for path, call, path_in_result in landings]
+            stored.append(_stored(emptied, landings, [calls[call] for call in own]))
+        return stored or None
 
     def finish(self, stored: Any, finish_call: FinishCall = _as_it_is) -> Any:
         """Run the live steps, and put their results into the sample."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import itertools
 import math
@@ -20,7 +21,7 @@ from numpy.typing import NDArray
 
 from worker_cache._errors import DamageError
 from worker_cache._store import lmdb_pages
-from worker_cache._store.protocol import WRITE_LOCK, Block, Key, blank
+from worker_cache._store.protocol import WRITE_LOCK, Block, Extent, Key, blank
 from worker_cache._system import space
 from worker_cache._system.files import Buffer, File, disk_usage
 from worker_cache._system.forks import ForkAware
@@ -30,7 +31,7 @@ FILES = ("data.mdb", "lock.mdb", "draft.mdb")
 
 _READERS = 510
 _LOCK_FILE_SIZE = 128 + 64 * _READERS
-_SMALLEST_MAP = 1 << 30
+_SMALLEST_MAP, _SMALLEST_PAGE = 1 << 30, 4096
 _LARGEST_BLOCK = 24 << 20
 _FIRST_REVISION = b"\xff" * 4
 # py-lmdb 3 bundles a second engine, whose files older releases cannot open.
@@ -74,6 +75,7 @@ class LmdbStore(ForkAware):
         """Without `locks` the store is read-only. A file with `checked_inode` has had its tree checked in this run."""
         super().__init__()
         self._folder, self._locks = folder, locks
+        self.data_path = folder / "data.mdb"
         self._env: Any = None
         self._closed = False
         if locks is not None and not (folder / "data.mdb").exists():
@@ -208,6 +210,19 @@ class LmdbStore(ForkAware):
             return Block.joined(values) if all(values) and sum(map(len, values)) < _LARGEST_BLOCK else None
 
         return self._transact(copy)
+
+    def locate(self, keys: Sequence[Key]) -> tuple[File, list[Extent | None]]:
+        page_size = self._transact(lambda _: int(self._env.stat()["psize"]))
+
+        def extent(value: Buffer) -> Extent | None:
+            # A large value has pages of its own, of which the first begins with its number.
+            if len(value) <= page_size:
+                return None
+            address = np.frombuffer(value, np.uint8).ctypes.data
+            header_size = address % _SMALLEST_PAGE
+            return ctypes.c_uint64.from_address(address - header_size).value * page_size + header_size, len(value)
+
+        return self._data, self._transact(lambda cursor: [extent(_newest(cursor, _prefix(key))) for key in keys])
 
     def revision(self) -> None:
         """A block is a copy, so there is nothing to remember about it."""

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from worker_cache._store.protocol import MAX_RECORD, WRITE_LOCK, Block, Key, blank
-from worker_cache._store.tables import DenseTable, Extent, NamedTable
-from worker_cache._system import processes
+from worker_cache._store.protocol import MAX_RECORD, WRITE_LOCK, Block, Extent, Key, blank
+from worker_cache._store.tables import DenseTable, NamedTable
+from worker_cache._system import files, processes
 from worker_cache._system.files import Buffer, File, disk_usage
 from worker_cache._system.forks import ForkAware
 from worker_cache._system.locks import Locks
+from worker_cache._system.mappings import map_for_reading
 
 FILES = ("index", "keys", "data")
 
@@ -33,7 +33,7 @@ class MmapStore(ForkAware):
         super().__init__()
         index, keys, self._data = (File.open(folder / name, writable=locks is not None) for name in FILES)
         self._dense, self._named = DenseTable(index), NamedTable(keys)
-        self._locks = locks
+        self._locks, self.data_path = locks, folder / "data"
         self._appender: File | None = None
         self._mapped: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._data.no_read_ahead()
@@ -45,6 +45,9 @@ class MmapStore(ForkAware):
     def _locate(self, keys: Sequence[Key]) -> list[Extent | None]:
         found = self._dense.get_many(keys) if len(keys) >= _BATCH else None
         return found or [self._dense.get(key) if isinstance(key, int) else self._named.get(key) for key in keys]
+
+    def locate(self, keys: Sequence[Key]) -> tuple[File, list[Extent | None]]:
+        return self._data, self._locate(keys)
 
     def will_need(self, keys: Sequence[Key]) -> None:
         size = self._data.size()
@@ -81,11 +84,7 @@ class MmapStore(ForkAware):
         # A worker's parent reads ahead for it, so a worker cannot tell when a record has come from the disk anew.
         if processes.is_helper():
             return None
-        stat = self._data.stat()
-        # Just after a write, the next could get the same time stamp.
-        has_whole_seconds = stat.st_ctime_ns % 10**9 == 0
-        tick = 2 * 10**9 if has_whole_seconds else 2 * 10**7
-        return (stat.st_size, stat.st_ctime_ns) if abs(time.time_ns() - stat.st_ctime_ns) > tick else None
+        return files.revision(self._data.stat())
 
     def _read(self, offset: int, length: int) -> memoryview:
         record = blank(length)
@@ -96,7 +95,7 @@ class MmapStore(ForkAware):
         """The data file, read-only. `size` must be fresh for every batch, because the file may have been cut."""
         mapped = self._mapped
         if size > len(mapped):
-            mapped = self._mapped = np.frombuffer(self._data.map_for_reading(size), np.uint8)
+            mapped = self._mapped = map_for_reading(self._data, size)
         return mapped[:size]
 
     def write(self, key: Key, record: Buffer) -> None:

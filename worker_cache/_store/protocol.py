@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from worker_cache._system.files import Buffer
+from worker_cache._system.files import Buffer, File
 
 #: A dense key is a position in a dataset. A named key is a 16-byte digest of anything else.
 Key = int | bytes
+#: The offset and the length of a record in its file.
+Extent = tuple[int, int]
 
 MAX_DENSE_KEY = 1 << 32
 #: One `write` call moves just under 2 GiB, and a record must be appended in one.
@@ -40,11 +43,17 @@ class Store(Protocol):
     and DamageError when the store as a whole was beyond use and has been dropped.
     """
 
+    #: The file that holds the records.
+    data_path: Path
+
     def read(self, keys: Sequence[Key]) -> list[memoryview | None]:
         """A private, writable copy of each key's newest record, or None."""
 
     def read_block(self, keys: NDArray[np.int64]) -> Block | None:
         """The records of these dense keys, without an object for each. None if they must be read one by one."""
+
+    def locate(self, keys: Sequence[Key]) -> tuple[File, list[Extent | None]]:
+        """Where each record lies, for good. For a small record that may be None even if it is there."""
 
     def revision(self) -> Hashable:
         """For as long as this stays the same, a block that was read after it stays good. None promises nothing."""

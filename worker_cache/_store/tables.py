@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from worker_cache._store.protocol import Key
+from worker_cache._store.protocol import Extent, Key
 from worker_cache._system.files import File
-
-Extent = tuple[int, int]
+from worker_cache._system.mappings import map_for_reading
 
 _SLOT = struct.Struct("<QQ")
 _NAMED_SLOT = struct.Struct("<16sQQ")
@@ -54,7 +53,7 @@ class DenseTable:
             return None
         try:
             if slots > len(mapped):
-                mapped = self._mapped = np.frombuffer(self.file.map_for_reading(slots * 16), np.uint64).reshape(-1, 2)
+                mapped = self._mapped = map_for_reading(self.file, slots * 16).view(np.uint64).reshape(-1, 2)
             return mapped[:slots].take(keys, axis=0)
         except (IndexError, OSError, ValueError):
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from worker_cache._disk.recordings import Ending, Shard
 from worker_cache._errors import CacheError, CacheWarning, StaleCacheWarning, UncacheableError
 from worker_cache._identity import generators
 from worker_cache._identity.keys import named_key
+from worker_cache._streams.cursor import Cursor
 from worker_cache._streams.planning import END, Planner, note_agreement, open_live
 from worker_cache._streams.reading import RecordingReader, content_of, open_recording
 
@@ -33,7 +34,15 @@ _READ_AHEAD = 16
 class Pass:
     """One worker's part in one pass over a stream. The source's `decode` is `next`."""
 
-    def __init__(self, cache: Cache, source: Source, start: Callable[[], Iterator[Any]], shard: Shard, clue: object):
+    def __init__(
+        self,
+        cache: Cache,
+        source: Source,
+        start: Callable[[], Iterator[Any]],
+        shard: Shard,
+        clue: object,
+        cursor: Cursor,
+    ):
         """`clue` is the same in all the workers of a pass, and usually differs between passes."""
         self._cache, self._location, self._shared, self._reader = (
             cache,
@@ -47,20 +56,19 @@ class Pass:
         self._files = source.stamp(None)
         self._live: Iterator[Any] | None = None
         self._location.folder()
-        self._plan = self._join(clue)
-        #: Counts this rank's passes in this run.
-        self.number = self._plan.number
-        unique = (self._shared.address, shard._replace(worker=0), self.number)
+        self.plan = self._join(clue, cursor)
+        unique = (self._shared.address, shard._replace(worker=0), self.plan.number)
         self._pass_id = xxh3_64_intdigest(ascii(unique).encode()) | 1
 
-    def _join(self, clue: object) -> PassPlan:
+    def _join(self, clue: object, cursor: Cursor) -> PassPlan:
         """The first worker to arrive decides for all. If only some replayed, samples could be repeated."""
         group, worker = self._shard._replace(worker=0), self._shard.worker
         with self._shared.checking(120 * self._cache.decoder.patience()):
             plan = self._shared.facts.plans.get(group)
-            if plan is None or plan.clue != clue or worker in plan.joined:
+            if plan is None or not plan.awaits(worker, clue):
                 planner = Planner(self._cache, self._source, self._start, self._shard, self._state, self._files)
-                plan = PassPlan(1 if plan is None else plan.number + 1, clue, *planner.plan(), joined=frozenset())
+                number = 1 if plan is None else plan.number + 1
+                plan = PassPlan(number, clue, *planner.plan(), frozenset(), cursor.seed, cursor.epoch)
                 self._live = planner.live
             with self._shared.editing() as facts:
                 facts.plans[group] = plan._replace(joined=plan.joined | {worker})
@@ -68,10 +76,15 @@ class Pass:
 
     @property
     def replays(self) -> bool:
-        return self._plan.replay != 0
+        return self.plan.replay != 0
 
-    def samples(self, order: np.random.Generator | None) -> Iterator[Any]:
-        return self._replay(order) if self.replays else self._record()
+    def samples(self, order: np.random.Generator | None, skipped: int) -> Iterator[Any]:
+        """A replay does not read the samples that are `skipped`."""
+        if self.replays:
+            yield from self._replay(order, skipped)
+            return
+        with contextlib.closing(self._record()) as samples:
+            yield from itertools.islice(samples, skipped, None)
 
     def _decoded(self, watch_draws: bool) -> Iterator[Any]:
         live = self._live
@@ -93,7 +106,7 @@ class Pass:
         if shares_a_pipe:
             consequence = "Workers record nothing, and their samples may be wrong."
             self._shared.warn("pipe", CacheWarning, SHARED_PIPE.format(name=self._source.name, consequence=consequence))
-        if home is None or home.locks is None or shares_a_pipe or not self._plan.may_record:
+        if home is None or home.locks is None or shares_a_pipe or not self.plan.may_record:
             yield None
             return
         with home.locks.keeping(folders.entry_lock(named_key(self._shard.name.encode()))) as held:
@@ -106,7 +119,7 @@ class Pass:
                 self._location.report(error)
             yield folder
 
-    def _record(self) -> Iterator[Any]:
+    def _record(self) -> Generator[Any, None, None]:
         with self._new_recording() as folder:
             count = 0
             for sample in self._decoded(watch_draws=folder is not None):
@@ -143,9 +156,9 @@ class Pass:
                 facts.stream_too_long = True
         return written
 
-    def _replay(self, order: np.random.Generator | None) -> Iterator[Any]:
-        pass_id, served = self._plan.replay, collections.Counter[int]()
-        folder, done = None, 0
+    def _replay(self, order: np.random.Generator | None, done: int) -> Iterator[Any]:
+        pass_id, served = self.plan.replay, collections.Counter[int]()
+        folder = None
         try:
             folder = open_recording(self._cache, self._shard)
             ending = recordings.read_ending(folder.store, folder.seed)
@@ -153,7 +166,7 @@ class Pass:
             self._location.report(error)
             ending = None
         if folder is None or ending is None or ending.pass_id != pass_id:
-            yield from self._record()
+            yield from itertools.islice(self._record(), done, None)
             return
         positions = np.arange(ending.samples) if order is None else order.permutation(ending.samples)
         while done < len(positions):

@@ -29,7 +29,7 @@ RECORD, LIVE = Plan(), Plan(may_record=False)
 #: Follows the last sample of a live stream.
 END: Any = object()
 
-_CHECKS = 2
+CHECKS = 2
 
 
 def open_live(source: Source, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
@@ -74,7 +74,7 @@ class Planner:
             return RECORD
         if (pass_id, state[:2]) in self._shared.facts.trusted_recordings or not options.spot_check:
             return Plan(pass_id)
-        if self._cache.decoder.checks_left() < _CHECKS:
+        if self._cache.decoder.checks_left() < CHECKS:
             return Plan(pass_id) if state.changes or state.doubts else RECORD
         if self._source.watch.handles.shares_a_pipe():
             return LIVE
@@ -97,7 +97,7 @@ class Planner:
         before = generators.States(self._source.watch.generators)
         live = open_live(self._source, self._start)
         seen, agrees = [], True
-        for position in range(_CHECKS):
+        for position in range(CHECKS):
             fresh = self._cache.decoder.for_check(self._source, live)
             if fresh.sample is END:
                 agrees = self._reader.stored(self._shard, position, pass_id) is None or before.moved()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import mmap
 import os
+import time
 import weakref
+from collections.abc import Hashable
 from pathlib import Path
 from stat import S_ISFIFO
 
@@ -69,12 +70,6 @@ class File:
     def no_read_ahead(self) -> None:
         os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_RANDOM)
 
-    def map_for_reading(self, size: int) -> mmap.mmap:
-        mapping = mmap.mmap(self.fd, size, access=mmap.ACCESS_READ)
-        # Otherwise each fault on a cold file also reads its neighbours, which a shuffled epoch does not want.
-        mapping.madvise(mmap.MADV_RANDOM)
-        return mapping
-
 
 def _require_whole(written: int, data: Buffer) -> None:
     if written != len(data):
@@ -87,6 +82,20 @@ def keep_pipes_from_programs() -> None:
         with contextlib.suppress(OSError):
             if fd > 2 and S_ISFIFO(os.fstat(fd).st_mode):
                 os.set_inheritable(fd, False)
+
+
+def revision(stat: os.stat_result) -> Hashable:
+    """A value that any later write to the file changes. None just after a write: the next could get the same time."""
+    has_whole_seconds = stat.st_ctime_ns % 10**9 == 0
+    tick = 2 * 10**9 if has_whole_seconds else 2 * 10**7
+    return (stat.st_ino, stat.st_size, stat.st_ctime_ns) if abs(time.time_ns() - stat.st_ctime_ns) > tick else None
+
+
+def revision_at(path: Path) -> Hashable:
+    try:
+        return revision(os.stat(path))
+    except OSError:
+        return None
 
 
 def disk_usage(stat: os.stat_result) -> int:

@@ -1,9 +1,11 @@
-"""Shared, writable mappings that hold no descriptor. Python's own `mmap` keeps one open for each."""
+"""Mappings that hold no descriptor. Python's own `mmap` keeps one open for each."""
 
 from __future__ import annotations
 
+import functools
 import mmap
 import os
+import types
 import weakref
 
 import numpy as np
@@ -12,13 +14,15 @@ from numpy.typing import NDArray
 from worker_cache._system import libc
 from worker_cache._system.files import File
 
+LOWEST_ADDRESS = 4096
+
 
 class _Mapping:
     """Owns mapped memory, which NumPy keeps alive for as long as an array views it."""
 
-    def __init__(self, address: int, size: int, only_in: int | None) -> None:
+    def __init__(self, address: int, size: int, only_in: int | None, *, read_only: bool = False) -> None:
         weakref.finalize(self, _unmap, address, size, only_in).atexit = False
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
+        self.__array_interface__ = {"data": (address, read_only), "shape": (size,), "typestr": "|u1"}
 
 
 def _unmap(address: int, size: int, only_in: int | None) -> None:
@@ -40,3 +44,26 @@ def map_inherited(file: File, offset: int, size: int) -> NDArray[np.uint8]:
     """A range of the file that forked children share too. A page takes memory only once it is touched."""
     address = libc.call("mmap", None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, file.fd, offset)
     return np.asarray(_Mapping(address, size, only_in=None))
+
+
+def map_for_reading(file: File, size: int) -> NDArray[np.uint8]:
+    address = libc.call("mmap", None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fd, 0)
+    mapping = _Mapping(address, size, only_in=None, read_only=True)
+    # Otherwise each fault on a cold file also reads its neighbours, which a shuffled epoch does not want.
+    libc.call("madvise", address, size, mmap.MADV_RANDOM)
+    return np.asarray(mapping)
+
+
+def map_private(file: File, offset: int, size: int) -> NDArray[np.uint8]:
+    """A range of the file that can be written to. A page is copied when it is, and the file stays as it was."""
+    skipped = offset % mmap.PAGESIZE
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    address = libc.call("mmap", None, skipped + size, access, mmap.MAP_PRIVATE, file.fd, offset - skipped)
+    return np.asarray(_Mapping(address, skipped + size, only_in=None))[skipped:]
+
+
+@functools.cache
+def address_space() -> NDArray[np.uint8]:
+    """All memory from `LOWEST_ADDRESS` up, to index several mappings at once. Never read it anywhere else."""
+    interface = {"data": (LOWEST_ADDRESS, True), "shape": (1 << 56,), "typestr": "|u1"}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))

@@ -156,14 +156,23 @@ class SharedBlock:
             if version == self.version:
                 return version, value
 
+    def reserve(self, size: int) -> int:
+        """The offset of more room, which holds zeros. The caller holds `editing()`."""
+        file = self._pool.file
+        offset = max(file.size() + -file.size() % _BLOCK_SIZE, _BLOCKS_IN_A_POOL * _BLOCK_SIZE)
+        file.extend(offset + size)
+        return offset
+
+    def reserved(self, offset: int, size: int) -> memoryview:
+        return map_inherited(self._pool.file, offset, size).data
+
     def write(self, value: bytes) -> None:
         """Replace the value. The caller holds `editing()`."""
         file, version = self._pool.file, self.version + 1
         word, start = _buffer(version)
         _, offset, capacity = self._words[word : word + 3]
         if len(value) > max(capacity, _BUFFER_SIZE):
-            offset = max(file.size(), _BLOCKS_IN_A_POOL * _BLOCK_SIZE)
-            file.extend(offset + 2 * len(value))
+            offset = self.reserve(2 * len(value))
             self._words[word + 1] = offset
             self._words[word + 2] = 2 * len(value)
         if offset:

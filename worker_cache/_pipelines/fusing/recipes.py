@@ -55,6 +55,9 @@ class Recipe:
         known = zip(self.steps, self.operations, strict=True) if self.may_gain else ()
         return [name_of(step) for step, operation in known if operation]
 
+    def unknown_steps(self) -> list[Any]:
+        return [step for step, operation in zip(self.steps, self.operations, strict=True) if not operation]
+
     def whole_run(self, form: Form | None) -> Run | None:
         """A run of all the steps that gives a tensor, if there is one for this form."""
         run = None if form is None else self._run(0, form)

@@ -1,0 +1,39 @@
+"""What `warm(errors="skip")` does with samples that fail."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from worker_cache._datasets.view import CacheView
+from worker_cache._errors import CacheError
+
+#: With this many failures and no sample stored, as many again are tried from all over the dataset.
+ENOUGH_TO_DOUBT = 16
+
+
+def describe(view: CacheView, index: Any, error: Exception) -> str:
+    """The error's text, with the sample's files if they are known."""
+    text = f"{type(error).__name__}: {error}"
+    with contextlib.suppress(Exception):
+        found = view.source.files(view.keyed([index])[1][0]) if view.source.files is not None else []
+        paths = [found] if isinstance(found, (str, bytes, os.PathLike)) else found
+        if unnamed := [name for name in map(os.fsdecode, paths) if name not in text]:
+            return f"{text} (in {', '.join(unnamed)})"
+    return text
+
+
+def spread(indices: Sequence[Any]) -> list[Any]:
+    """A few from all over, because bad files often lie together."""
+    places = ((len(indices) - 1) * part // (ENOUGH_TO_DOUBT - 1) for part in range(ENOUGH_TO_DOUBT))
+    return [indices[place] for place in dict.fromkeys(places)]
+
+
+def giving_up(failed: dict[Any, str]) -> CacheError:
+    index, text = next(iter(failed.items()))
+    return CacheError(
+        f"warm() gave up, because all {len(failed):,} samples that it tried have failed. That is the dataset's fault, "
+        f'and not that of single files. Sample {index!r}: {text}. For the traceback, leave out errors="skip".'
+    )

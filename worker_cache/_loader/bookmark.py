@@ -1,0 +1,83 @@
+"""A loader's place in its epoch, as `state_dict` gives it."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from worker_cache._datasets import seeds
+from worker_cache._datasets.indexing import length_of
+from worker_cache._loader.draws import States, samplers_of
+
+_VERSION_KEY, _VERSION = "worker_cache", 1
+#: The moments at which an epoch's order may be decided: the call of `iter` on the loader, that on the sampler, and
+#: the sampler's first batch.
+EPOCH, START, FIRST_DRAW = "epoch", "start", "first draw"
+
+
+@dataclasses.dataclass
+class Bookmark:
+    """It holds no indices. A resumed loader has its sampler draw them again, from the same states."""
+
+    #: What the position is counted in.
+    sizes: dict[str, int | None]
+    rank: int
+    #: Batches that the loop has received.
+    position: int = 0
+    #: Whether it was made after an epoch's last batch, and so stands at the start of the next.
+    follows_an_epoch: bool = False
+    #: For each moment, the states of the generators just before it.
+    moments: dict[str, States] = dataclasses.field(default_factory=dict)
+    #: The `epoch` of each sampler that has one.
+    sampler_epochs: list[int] = dataclasses.field(default_factory=list)
+    #: A digest of the indices of the last batch received, which shows whether the sampler has repeated itself.
+    last_batch: str = ""
+    is_in_order: bool = True
+    #: For fused steps: the epochs before this one, and its seed if it has begun.
+    epochs: int = 0
+    epoch_seed: int | None = None
+    #: For a cached stream, the number of workers and their cursor.
+    stream: dict[str, Any] | None = None
+
+    @classmethod
+    def at_the_start(cls, loader: DataLoader[Any]) -> Bookmark:
+        epochs = [sampler.epoch for sampler in samplers_with_epochs(loader)]
+        return cls(sizes_of(loader), seeds.rank(), sampler_epochs=epochs)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {_VERSION_KEY: _VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_dict(cls, state: Any) -> Bookmark:
+        if not isinstance(state, Mapping) or _VERSION_KEY not in state:
+            raise ValueError("this is not the state of a worker_cache.DataLoader. Pass what its state_dict() returned.")
+        if state[_VERSION_KEY] != _VERSION:
+            raise ValueError("this loader state was saved by a later worker_cache. Upgrade worker-cache.")
+        try:
+            return cls(**{field.name: copy.deepcopy(state[field.name]) for field in dataclasses.fields(cls)})
+        except KeyError as error:
+            raise ValueError(f"this loader state lacks {error}. Pass all that state_dict() returned.") from None
+
+    def difference_from(self, loader: DataLoader[Any]) -> str | None:
+        for name, own in sizes_of(loader).items():
+            if self.sizes[name] != own:
+                return f"the state was saved with a {name} of {self.sizes[name]}, and this loader has {own}"
+        return None
+
+
+def samplers_with_epochs(loader: DataLoader[Any]) -> list[Any]:
+    return [sampler for sampler in samplers_of(loader) if type(getattr(sampler, "epoch", None)) is int]
+
+
+def sizes_of(loader: DataLoader[Any]) -> dict[str, int | None]:
+    batch_size = getattr(loader.batch_sampler, "batch_size", None)
+    replicas = (getattr(sampler, "num_replicas", None) for sampler in samplers_of(loader))
+    return {
+        "dataset length": length_of(loader.dataset),
+        "batch size": batch_size if type(batch_size) is int else None,
+        "number of ranks": next((count for count in replicas if type(count) is int), 1),
+    }

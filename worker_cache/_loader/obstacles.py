@@ -1,0 +1,67 @@
+"""What keeps a loader from reading whole batches from the cache, in words for its user."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from worker_cache._datasets.caches import Caches
+from worker_cache._datasets.view import CacheView
+from worker_cache._pipelines.fusing.fusion import Fusion
+from worker_cache._pipelines.steps import name_of
+
+_ON_BATCHES = "Apply it to whole batches in the training loop, or on the GPU."
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    cure: str
+
+
+NOT_FILLED = Obstacle(
+    "not every sample is in the cache, or the cache is not in use",
+    "Let this epoch fill it, or call warm() first. If that does not help, see its warnings and max_size.",
+)
+NOT_BATCHABLE = Obstacle(
+    "the stored samples differ in shape, or have a field or an image that must be read sample by sample",
+    "Store fields of one shape, as tensors, arrays, numbers or strings. For fuse=True, store RGB or grey uint8 images.",
+)
+
+
+def obstacle_of(loader: DataLoader[Any], caches: Caches | None) -> Obstacle | None:
+    """None if only what the cache holds can stand in the way."""
+    if isinstance(loader.dataset, IterableDataset):
+        return Obstacle("the dataset is a stream", "Use a map-style CachedDataset, if the samples can be indexed.")
+    if caches is None:
+        reason = f"the dataset is a {type(loader.dataset).__name__}, and not a CachedDataset or made only of them"
+        return Obstacle(reason, "Wrap it in CachedDataset, as the outermost wrapper.")
+    if loader.batch_sampler is None:
+        return Obstacle("batch_size is None", "Give the loader a batch_size.")
+    if loader.collate_fn != default_collate:
+        function = getattr(loader.collate_fn, "__wrapped__", loader.collate_fn)
+        reason = f"collate_fn={getattr(function, '__name__', name_of(function))} takes single samples"
+        return Obstacle(reason, "Leave out collate_fn, and do its work on the batch in the training loop.")
+    fusions = [view.fusion() for view in caches.views]
+    for view, fusion in zip(caches.views, fusions, strict=True):
+        if view.is_overridden:
+            return Obstacle("a subclass of CachedDataset has its own __getitem__", f"Move its work out. {_ON_BATCHES}")
+        if not (view.is_as_stored if fusion is None else fusion.could_make_batches):
+            return _steps_in_the_way(view)
+    settings = [fusion and fusion.settings() for fusion in fusions]
+    if settings.count(settings[0]) < len(settings):
+        return Obstacle("the members of the ConcatDataset have different steps", "Give them all the same steps.")
+    return None
+
+
+def _steps_in_the_way(view: CacheView) -> Obstacle:
+    fusion = Fusion(view.split, view.transform)
+    recipes = [recipe for recipe in fusion.recipes() if recipe.steps]
+    where = "transform=" if view.split is None else "the dataset's pipeline"
+    if not view.fuses and fusion.may_gain:
+        names = ", ".join(name_of(step) for recipe in recipes for step in recipe.steps)
+        return Obstacle(f"{where} runs on each sample ({names}), and fuse=False", "Pass fuse=True to CachedDataset.")
+    unknown = [name_of(step) for recipe in recipes for step in recipe.unknown_steps()]
+    if not unknown:
+        return Obstacle("there is a transform= after the dataset's own pipeline", "Make one pipeline of the two.")
+    return Obstacle(f"{where} runs {', '.join(unknown)} on each sample, which cannot be fused", _ON_BATCHES)

@@ -1,0 +1,81 @@
+"""Makes a loader's bookmark, and decides how to go on from one."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from worker_cache._datasets import seeds
+from worker_cache._datasets.iterable import CachedIterableDataset
+from worker_cache._errors import CacheWarning
+from worker_cache._loader import bookmark as bookmarks
+from worker_cache._loader.bookmark import Bookmark
+from worker_cache._loader.draws import TORCH, Generators, samplers_of
+from worker_cache._loader.order import Order
+
+
+def bookmark_of(loader: DataLoader[Any], order: Order | None) -> Bookmark:
+    """`order` is that of the loader's latest epoch."""
+    if order is not None and not order.is_finished():
+        mark = order.bookmark()
+    else:
+        mark = Bookmark.at_the_start(loader)
+        mark.moments[bookmarks.EPOCH] = (Generators(loader) if order is None else order).usual_states()
+        mark.follows_an_epoch = order is not None
+        if order is not None and loader.persistent_workers and loader.num_workers:
+            # This loader would not draw its workers' seeds again, as the resumed one will.
+            mark.moments[bookmarks.START] = mark.moments[bookmarks.EPOCH]
+            mark.epochs = order.epochs
+        elif order is not None and order.is_distributed:
+            mark.epochs = order.epochs
+    if isinstance(loader.dataset, CachedIterableDataset):
+        workers = loader.num_workers if order is None else order.workers
+        mark.stream = {"workers": workers, **dataclasses.asdict(loader.dataset.__cursor__(workers))}
+    return mark
+
+
+def accepted(loader: DataLoader[Any], state: Any) -> Bookmark | None:
+    """The bookmark to go on from, or None for a new epoch. It sets the samplers' epochs."""
+    mark = Bookmark.from_dict(state)
+    if (difference := mark.difference_from(loader)) is not None:
+        if not mark.follows_an_epoch:
+            raise ValueError(f"cannot resume, because {difference}. Make them equal, or leave the state out.")
+        warn(f"The loader's state is not used, because {difference}. Its epoch had ended, so nothing is lost.")
+        return None
+    for sampler, epoch in zip(bookmarks.samplers_with_epochs(loader), mark.sampler_epochs, strict=False):
+        if mark.position or sampler.epoch < epoch:
+            sampler.epoch = epoch
+    if mark.rank != seeds.rank():
+        _adapt_to_this_rank(loader, mark)
+    if mark.position and not mark.is_in_order:
+        warn("With in_order=False, a resumed epoch may repeat or leave out the batches that were on their way.")
+    return mark
+
+
+def _adapt_to_this_rank(loader: DataLoader[Any], mark: Bookmark) -> None:
+    """A checkpoint holds one rank's state. A sampler that deals samples to ranks draws alike on all of them."""
+    deals = any(hasattr(each, "num_replicas") or hasattr(each, "set_epoch") for each in samplers_of(loader))
+    drew = mark.moments.get(bookmarks.START) or mark.moments.get(bookmarks.FIRST_DRAW)
+    if not deals and not isinstance(loader.dataset, IterableDataset):
+        mark.moments.clear()
+        if drew and mark.position:
+            warn(
+                f"The loader's state is that of rank {mark.rank}, and each rank shuffles for itself, so this rank goes "
+                "on in another order. Use a DistributedSampler, or save a state for each rank."
+            )
+    # The workers' seeds stay this rank's own.
+    mark.moments.get(bookmarks.EPOCH, {}).pop(TORCH, None)
+    mark.rank, mark.last_batch = seeds.rank(), ""
+
+
+def is_overtaken(loader: DataLoader[Any], mark: Bookmark) -> bool:
+    """Whether the program has since set a later epoch, as after one that it ended early."""
+    pairs = zip(bookmarks.samplers_with_epochs(loader), mark.sampler_epochs, strict=False)
+    return mark.position > 0 and any(sampler.epoch > epoch for sampler, epoch in pairs)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, CacheWarning, stacklevel=4)
