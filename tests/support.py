@@ -26,6 +26,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from worker_cache import CachedDataset, CacheWarning, DataLoader
 
+# Tests hand lambdas and patches to their workers. Those of the other start methods ask for them by name.
+if multiprocessing.get_start_method(allow_none=True) is None and sys.version_info >= (3, 14):
+    multiprocessing.set_start_method("fork")
+
 ROOT = Path(__file__).parents[1]
 START_METHODS = ["fork", "spawn", "forkserver"]
 PRELOAD = ["pytest", "worker_cache._loader.data_loader"]
@@ -266,12 +270,12 @@ def wait_until(condition, timeout=60):
         time.sleep(0.005)
 
 
-def python(folder, source, *args, name="script.py", launcher=(), check=True, **env):
-    """Run a script in a new interpreter."""
+def python(folder, source, *args, name="script.py", launcher=(), inside=(), check=True, **env):
+    """Run a script in a new interpreter. `launcher` has options for that, and `inside` a command around it."""
     script = Path(folder, name)
     script.write_text(textwrap.dedent(source))
     env = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "PYTHONDONTWRITEBYTECODE": "1", **env}
-    command = [sys.executable, *launcher, str(script), *map(str, args)]
+    command = [*inside, sys.executable, *launcher, str(script), *map(str, args)]
     done = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True, timeout=170)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

@@ -163,6 +163,48 @@ def test_the_sampler_deals_evenly_and_covers_the_dataset(monkeypatch, length, no
     assert len(set(served)) == (len(served) if drop_last else length)
 
 
+LAUNCHERS = {
+    "mpirun": (
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ),
+    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
+    "by hand": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+}
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("node_of_rank", ["0101010101010101", "01230123", "012012012", "01010", "00110011", "0000"])
+def test_however_ranks_are_dealt_the_data_is_covered_or_the_sampler_raises(launcher, node_of_rank, monkeypatch):
+    served = set()
+    for rank, node in enumerate(node_of_rank):
+        place = (rank, len(node_of_rank), node_of_rank[:rank].count(node), node_of_rank.count(node))
+        for name, value in zip(LAUNCHERS[launcher], place, strict=True):
+            monkeypatch.setenv(name, str(value))
+        try:
+            served.update(NodeLocalSampler(range(720)))
+        except RuntimeError:
+            assert launcher == "by hand"
+            return
+    assert len(served) == 720
+
+
+def test_a_sampler_made_before_the_ranks_start_takes_its_place_later(monkeypatch):
+    samplers = [NodeLocalSampler(range(12)) for _ in range(2)]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="cannot tell this process's rank"):
+        iter(samplers[0])
+    served = []
+    for rank, sampler in enumerate(samplers):
+        for name, value in (("RANK", rank), ("LOCAL_RANK", rank), ("LOCAL_WORLD_SIZE", 2)):
+            monkeypatch.setenv(name, str(value))
+        assert len(sampler) == 6
+        served += sampler
+    assert sorted(served) == list(range(12))
+
+
 def test_the_sampler_says_when_it_cannot_place_a_rank(monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "4")

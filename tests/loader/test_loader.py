@@ -304,11 +304,17 @@ def test_pin_memory_reaches_every_tensor(monkeypatch, workers, transform):
         monkeypatch.setattr(torch.accelerator, "set_device_index", identity)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
         monkeypatch.setattr(torch.cuda, "set_device", identity)
-        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *_: setattr(self, "pinned", True) or self)
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *_: setattr(self, "pinned", pinner()) or self)
         monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: hasattr(self, "pinned"))
     batches = list(DataLoader(cached, batch_size=4, num_workers=workers, pin_memory=True))
     assert all(field.is_pinned() for batch in batches for field in batch)
     assert epoch(batches, 128) == list(range(40))
+    if workers and not torch.cuda.is_available():
+        assert {field.pinned for batch in batches for field in batch} == {(False, 1)}
+
+
+def pinner():
+    return threading.current_thread() is threading.main_thread(), torch.get_num_threads()
 
 
 def first_is_slow(index):

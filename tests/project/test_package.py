@@ -4,7 +4,7 @@ import sys
 import zipfile
 
 import pytest
-from support import ROOT, Images, python
+from support import ROOT, python
 
 import worker_cache
 
@@ -51,21 +51,6 @@ def test_no_library_of_pipelines_or_types_is_imported(tmp_path):
         print(sorted(sys.modules.keys() & theirs.split()))
     """
     assert python(tmp_path, script).stdout.strip() == "[]"
-
-
-def test_other_systems_get_a_clear_error_and_no_import_error(tmp_path, monkeypatch):
-    script = """
-        import sys, torch, tqdm.auto, lmdb, zoneinfo
-        sys.platform, sys.modules["fcntl"], sys.modules["resource"] = "win32", None, None
-        from worker_cache import *
-        from worker_cache._cli.main import main
-        sys.exit(main(["doctor"]))
-    """
-    assert "Linux only" in python(tmp_path, script, check=False).stderr
-    monkeypatch.setattr(sys, "platform", "darwin")
-    for make in (worker_cache.CachedDataset, worker_cache.DataLoader):
-        with pytest.raises(worker_cache.CacheError, match="Linux only"):
-            make(Images())
 
 
 def test_the_built_wheel_runs_the_main_job(tmp_path):

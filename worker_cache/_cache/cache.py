@@ -253,6 +253,11 @@ class Cache:
     ) -> Any:
         stamp = source.stamp(argument)  # before decoding, so that a change meanwhile is seen later
         storing = self._may_store(access)
+        if self.location.options.is_anothers:
+            message = (
+                f"Samples that the cache at {self.location.path} lacks are not stored: {self.location.why_read_only()}"
+            )
+            self.shared.warn("another's", CacheWarning, message)
         if access is not None and storing:
             sample, storing = self.decoder.miss(source, argument, access.state)
         else:
@@ -337,7 +342,6 @@ class Cache:
         self.budget = Budget(self.location.options.max_size, self.location.options.reserve)
 
     def close(self) -> None:
-        self.trust.forget()
         self.location.close()
         self.shared.deliver_warnings()
 

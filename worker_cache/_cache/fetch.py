@@ -23,6 +23,8 @@ from worker_cache._system import limits
 #: Dense keys as an array, which spares making an object for each.
 Positions = NDArray[np.int64]
 Keys = Sequence[Key] | Positions
+#: Records with higher keys are checked on every read, because a table for them could be too large to make.
+MOST_REMEMBERED = 1 << 26
 
 
 class Alike(NamedTuple):
@@ -87,9 +89,12 @@ class _Checksummed:
 
     def add(self, keys: Positions, checked: Checked) -> None:
         extents, needed = self._extents, int(keys.max()) + 1
+        if needed > MOST_REMEMBERED:
+            return
         if needed > len(extents):
-            grown = np.zeros((2 * needed, 3), np.int64)
-            grown[: len(extents)] = extents
+            # Rows of zeros take no memory until they are written to.
+            grown, used = np.zeros((2 * needed, 3), np.int64), np.flatnonzero(extents[:, 1])
+            grown[used] = extents[used]
             extents = self._extents = grown
         if checked.example is not None:
             self._examples.append(checked.example)

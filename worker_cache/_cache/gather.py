@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any
 
 from torch.utils.data import default_collate
 
 from worker_cache._cache.fetch import Alike
-from worker_cache._codec import columns, rows
+from worker_cache._codec import columns, layout, rows
 from worker_cache._codec.compare import difference
-from worker_cache._codec.deserialize import deserialize
+from worker_cache._codec.deserialize import Plan, deserialize
+from worker_cache._codec.layout import Kind, Node
 from worker_cache._errors import CacheError
 
-_MOST_LAYOUTS = 256
+_MOST_LAYOUTS, _LARGEST_TRIED = 256, 1 << 20
 
 
 def split_into_samples(records: Alike) -> list[Any] | None:
@@ -42,12 +44,32 @@ class Gather:
 
     def _proven_collator(self, records: Alike) -> columns.Collator | None:
         """Compare our collation with the real one once, because torch has rules of its own and users can add more."""
-        body = memoryview(bytearray(records.example))
         try:
-            collate = columns.collator(records.layout, as_worker=self._as_worker)
+            packed, body = _small_example(records)
+            collate = columns.collator(packed, as_worker=self._as_worker)
             if collate is None:
                 return None
-            expected = default_collate([deserialize(records.layout, body)] * 2)
-            return collate if difference(collate(columns.SeparateBodies([body] * 2)), expected) is None else None
+            expected = default_collate([deserialize(packed, body)] * 2)
+            is_same = difference(collate(columns.SeparateBodies([body] * 2)), expected) is None
+            return columns.collator(records.layout, as_worker=self._as_worker) if is_same else None
         except Exception:  # the samples will be collated one by one, which raises the error where torch would
             return None
+
+
+def _small_example(records: Alike) -> tuple[bytes, memoryview]:
+    """A layout and a body. The rules go by type, so a large sample is tried with tiny arrays of zeros in its place."""
+    if len(records.example) <= _LARGEST_TRIED:
+        return records.layout, memoryview(bytearray(records.example))
+    packed = layout.pack(_shrunk(layout.unpack(records.layout)))
+    return packed, memoryview(bytearray(Plan(packed).size))
+
+
+def _shrunk(node: Node) -> Node:
+    if node[0] in (Kind.ARRAY, Kind.TENSOR):
+        shape, strides = [min(size, 2) for size in node[2]], node[3]
+        # The dimensions keep their order in memory.
+        steps = strides and [
+            math.prod(size for size, other in zip(shape, strides, strict=True) if other < own) for own in strides
+        ]
+        return [*node[:2], shape, steps, *node[4:]]
+    return node if columns.builder(node) is None else [*node[:-1], list(map(_shrunk, node[-1]))]

@@ -16,7 +16,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from worker_cache._cache.cache import Cache
-from worker_cache._cache.fetch import Builder, Checked, Positions, built_from, built_from_block, fetcher_of
+from worker_cache._cache.fetch import (
+    MOST_REMEMBERED,
+    Builder,
+    Checked,
+    Positions,
+    built_from,
+    built_from_block,
+    fetcher_of,
+)
 from worker_cache._cache.shared_state import Tally
 from worker_cache._cache.source import Source
 from worker_cache._codec.arrays import Bytes
@@ -51,8 +59,9 @@ class JointFetcher:
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = parts
         self._first_rows = np.array([0, *itertools.accumulate(part.length for part in parts)], np.int64)
+        self._remembers = bool(self._first_rows[-1] <= MOST_REMEMBERED)
         #: For each key of each part: its address, its length, and 1 if it has the example's layout.
-        self._rows: Positions = np.zeros((self._first_rows[-1], 3), np.int64)
+        self._rows: Positions = np.zeros((self._first_rows[-1] * self._remembers, 3), np.int64)
         self._mapped: dict[int, _Mapped] = {}
         self._example: Record | None = None
         self._next_look = 0.0
@@ -65,6 +74,8 @@ class JointFetcher:
 
     def fetch(self, parts: Positions, keys: Positions, build: Builder) -> Any:
         """What the builder makes of these keys of these parts, or None."""
+        if not self._remembers:
+            return self._part_by_part(parts, keys, build)
         before = limits.blocks_read()
         with self._mutex:
             self._forget_changed_files()
@@ -110,7 +121,8 @@ class JointFetcher:
             for place, record in zip(places.tolist(), found, strict=True):
                 records[place] = record
             # Source files have to be looked at on every read.
-            if part.source.files is None and (known := fetcher_of(folder).checked_before(own_keys)) is not None:
+            remembers = self._remembers and part.source.files is None
+            if remembers and (known := fetcher_of(folder).checked_before(own_keys)) is not None:
                 self._remember(number, own_keys, folder.store.data_path, *known)
         return built_from(records, build)
 

@@ -9,7 +9,9 @@ import itertools
 import os
 import time
 from pathlib import Path
+from typing import Any
 
+from worker_cache._cache import new_caches, open_folders
 from worker_cache._cache.options import Options
 from worker_cache._cache.shared_state import SharedState
 from worker_cache._disk import folder as folders
@@ -28,7 +30,8 @@ FAULTS = (OSError, DamageError, MemoryError)
 _APART = 10**12
 _MOST_VARIANTS = 1000
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
-_NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ELOOP)
+_READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
+_NOT_ALLOWED = (*_READ_ONLY, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ELOOP)
 
 
 class Location:
@@ -43,6 +46,9 @@ class Location:
         self._lease: temporary.Lease | None = None
         #: The folder as it was last opened. `folder()` also checks that it is still the right one.
         self.opened: Folder | None = None
+        #: What `Trust` has found about that folder. It is kept here so that it does not keep the folder open.
+        self.settled: Any = None
+        self._wrapping: new_caches.Wrapping | None = None
         self._opened_paths: dict[int, Path] = {}
         #: The dataset's changes as they were last seen, which decide the folder that is shown to the user.
         self.changes = 0
@@ -57,8 +63,9 @@ class Location:
     def establish(self) -> None:
         """Open the cache for the first time, and tell the user what they should know about it."""
         options = self.options
-        if options.read_only:
-            self._require_match()
+        if options.read_only and not self._numbers_on_disk():
+            raise CacheError(new_caches.why_no_match(self.root, self.manifest))
+        wrapping = self._wrapping = new_caches.Wrapping(self.root, self.manifest)
         variants = self.variants()
         with self.shared.editing() as facts:
             facts.variants.setdefault((self.manifest.identity, 0), variants[0] if variants else 0)
@@ -66,13 +73,16 @@ class Location:
             return None  # there are only the folders of changed datasets
         try:
             self.hold()
-            folder = self._open_variant(self.variant(0))
+            folder = self._open_first()
         except OSError as error:
             if error.errno in _NOT_ALLOWED:
                 raise CacheError(self._why_unusable(error)) from error
             return self.report(error)
-        if folder.is_new and not variants and not options.read_only:
-            self._explain_new_cache()
+        options = self.options
+        if folder.is_new and not variants and not options.read_only and not wrapping.has_a_sibling:
+            reason = new_caches.why_new(self.root, self.manifest, has_fingerprint=options.fingerprint is not None)
+            if reason is not None:
+                self.shared.warn("new", StaleCacheWarning, reason)
         if not options.read_only and space.is_network(kind := space.filesystem_type(self.root)):
             message = (
                 f"{self.root} is on a network file system ({kind}), where locks and appends are slow and unreliable. "
@@ -97,40 +107,20 @@ class Location:
             "Give a folder that you can write to, or open a finished cache with read_only=True."
         )
 
-    def _nearest(self, *, same_name: bool) -> tuple[Path, Manifest] | None:
-        others = [
-            (path, found)
-            for path, found in folders.readable_manifests(self.root).items()
-            if found.identity != self.manifest.identity and (found.name == self.manifest.name or not same_name)
-        ]
-        return min(others, key=lambda pair: (len(self.manifest.differences(pair[1])), -pair[1].created), default=None)
+    def _open_first(self) -> Folder:
+        """Another user's cache is opened read-only."""
+        try:
+            return self._open_variant(self.variant(0))
+        except OSError as error:
+            if error.errno not in _READ_ONLY or self.options.read_only or not folders.is_cache(self.path):
+                raise
+        self.options = dataclasses.replace(self.options, read_only=True, is_anothers=True)
+        return self._open_variant(self.variant(0))
 
-    def _explain_new_cache(self) -> None:
-        nearest = self._nearest(same_name=True)
-        # A dataset that cannot be split makes a cache of each kind, of which it keeps only one.
-        if nearest is None or bool(nearest[1].steps) != bool(self.manifest.steps):
-            return
-        message = (
-            f"Starting a new cache for {self.manifest.name}, because it differs from {nearest[0]}: "
-            f"{self.manifest.explain(nearest[1])}. That is as it should be for another split or version."
-        )
-        if self.options.fingerprint is None:
-            message += (
-                " If the difference cannot affect the samples, or is new in every run (a UUID, a time), "
-                'pass fingerprint="a-name-and-version" so that copies do not pile up.'
-            )
-        self.shared.warn("new", StaleCacheWarning, f"{message} `worker-cache prune` removes old caches.")
-
-    def _require_match(self) -> None:
-        if self._numbers_on_disk():
-            return
-        nearest = self._nearest(same_name=True) or self._nearest(same_name=False)
-        found = f"The nearest is {nearest[0].name}: {self.manifest.explain(nearest[1])}." if nearest else "It has none."
-        raise CacheError(
-            f"read_only=True, but no cache in {self.root} matches this {self.manifest.name}. {found} "
-            "Paths and package versions are part of the identity, so build and open a cache that is to be moved "
-            "with the same fingerprint=."
-        )
+    def why_read_only(self) -> str:
+        if not self.options.is_anothers:
+            return "it was opened with read_only=True."
+        return "you cannot write to it. Ask its owner to fill it or to let you write, or use a cache_dir of your own."
 
     def path_of(self, variant: int) -> Path:
         return self.root / (self.manifest.folder_name + (f".{variant + 1}" if variant else ""))
@@ -206,11 +196,15 @@ class Location:
         return folder
 
     def _open_variant(self, variant: int) -> Folder:
+        open_folders.make_room_for(self)
         folder = self.open(self.path_of(variant))
         folder.touch()
         self._opened_paths[variant] = folder.path
         self.opened = folder
         return folder
+
+    def let_go(self) -> None:
+        self.opened = self.settled = None
 
     def folder(self, changes: int | None = None) -> Folder | None:
         """The open cache, or None while it cannot be opened."""
@@ -219,7 +213,7 @@ class Location:
             return folder
         if self.closed:
             raise CacheError(f"This cache of {self.manifest.name} was closed. Wrap it again to go on reading.")
-        self.opened = None
+        self.let_go()
         if time.monotonic() >= self._retry_at:
             try:
                 return self._open_variant(variant)
@@ -231,11 +225,15 @@ class Location:
     def note_structure_checked(self, folder: Folder) -> None:
         """The store has been read, so the other processes of the run need not check its structure again."""
         with self.shared.editing() as facts:
-            facts.checked_stores[folder.path.name] = folder.store.inode()
+            facts.checked_stores[folder.path.name] = folder.generation[1]
 
     def report(self, error: Exception) -> None:
         """Warn of a failure that costs speed and nothing else."""
-        if isinstance(error, CacheError):
+        if getattr(error, "errno", None) == errno.ESTALE:
+            # Another host has replaced a file, which only opening it again mends.
+            if (folder := self.opened) is not None:
+                folder.store.close()
+        elif isinstance(error, CacheError):
             self.report_damage(str(error))
         elif isinstance(error, MemoryError) or getattr(error, "errno", None) in _NO_SPACE:
             self.report_full(f"a write failed ({error}). Free some space, or move the cache")
@@ -255,7 +253,7 @@ class Location:
     def clear(self) -> None:
         self.folder()
         if self.options.read_only:
-            raise CacheError(f"cannot clear {self.path}: it was opened with read_only=True.")
+            raise CacheError(f"cannot clear {self.path}: {self.why_read_only()}")
         folders.remove(self.path)
         self._retry_at = 0.0
         self.folder()
@@ -263,7 +261,8 @@ class Location:
     def close(self) -> None:
         if self.opened is not None:
             self.opened.touch()
-        self.closed, self.opened = True, None
+        self.closed, self._wrapping = True, None
+        self.let_go()
         if self._lease is not None:
             self._lease.release()
 

@@ -10,7 +10,6 @@ from worker_cache._codec import compression as compressors
 from worker_cache._disk.manifest import BACKENDS
 from worker_cache._disk.sizes import parse_size
 from worker_cache._errors import UnreadableError
-from worker_cache._system.support import require_linux
 
 PathLike = str | os.PathLike[str]
 
@@ -31,6 +30,8 @@ class Options:
     freeze_random: bool = False
     fuse: bool = False
     decode_batch: int | None = None
+    #: Whether it is read-only because this user may not write to it.
+    is_anothers: bool = False
 
     @classmethod
     def checked(
@@ -44,7 +45,6 @@ class Options:
         allow_pickle: bool,
         read_only: bool,
     ) -> Options:
-        require_linux()
         require_choice("backend", backend, BACKENDS)
         require_choice("compression", compression, compressors.METHODS)
         if compression is not None:

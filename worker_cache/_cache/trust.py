@@ -50,12 +50,8 @@ class Access(NamedTuple):
 class Trust:
     def __init__(self, location: Location, decoder: Decoder) -> None:
         self._location, self._shared, self._decoder = location, location.shared, decoder
-        self._settled: tuple[int, Access] | None = None
         #: A cached function may call itself from inside a comparison.
         self._comparisons = Calls()
-
-    def forget(self) -> None:
-        self._settled = None
 
     def known(self, source: Source) -> Access | None:
         """What is known without decoding anything."""
@@ -102,8 +98,9 @@ class Trust:
             return True
 
     def _assess(self, source: Source, state: State, must_settle: bool) -> tuple[Access | None, Step]:
-        if self._settled is not None:
-            pid, access = self._settled
+        settled: tuple[int, Access] | None = self._location.settled
+        if settled is not None:
+            pid, access = settled
             if access.state is state and access.folder is self._location.folder(state.changes) and pid == os.getpid():
                 return access, Step.READ_AND_WRITE if access.may_write else Step.READ
         has_own_folder = self._location.claim(state)
@@ -129,8 +126,8 @@ class Trust:
         writer = xxh3_64_intdigest(ascii((self._shared.address, state.changes, state.doubts)).encode())
         may_write = step is not Step.READ and not situation.is_read_only
         access = Access(folder, state, verdict if situation.can_compare else Verdict.SETTLED, writer, may_write)
-        if access.verdict is Verdict.SETTLED:
-            self._settled = (os.getpid(), access)
+        if access.verdict is Verdict.SETTLED and folder is self._location.opened:
+            self._location.settled = (os.getpid(), access)
         return access, step
 
     def _explain(self, source: Source, state: State, reason: Reason | None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import re
 import sys
 import time
@@ -32,6 +33,10 @@ def _parse_age(text: str) -> float:
     return float(match[1]) * _UNITS[match[2]]
 
 
+def _not_ours(path: Path) -> str:
+    return f"Left {path.name}, which you may not delete."
+
+
 def _deletable(text: str) -> tuple[list[Path], int]:
     """The caches that we may delete, the least recently used first, and the size of the others."""
     found, others = [], 0
@@ -39,9 +44,11 @@ def _deletable(text: str) -> tuple[list[Path], int]:
         try:
             with contextlib.suppress(FileNotFoundError, DamageError):
                 manifests.read(path)
+            if not os.access(path, os.W_OK):
+                raise PermissionError
             found.append(path)
-        except manifests.NewerFormatError as error:
-            print(error, file=sys.stderr)
+        except (manifests.NewerFormatError, OSError) as error:
+            print(_not_ours(path) if isinstance(error, PermissionError) else error, file=sys.stderr)
             others += folders.size_of(path)
     return sorted(found, key=folders.last_used), others
 
@@ -60,21 +67,21 @@ def prune(args: argparse.Namespace) -> int:
     for path in caches:
         if folders.last_used(path) < cutoff or total > limit:
             if folders.in_use(path):
-                print(f"Sparing {path.name}, which is in use.")
+                print(f"Sparing {path.name}, which is in use, or on a file system that cannot tell.")
             else:
                 doomed.append(path)
                 total -= folders.size_of(path)
     if total > limit:
         print(f"What must stay takes {format_size(total)}, which is more than --max-size.")
-    return _delete(doomed, ask=not args.yes, spare_in_use=True)
+    return _delete(doomed, args, spare_in_use=True)
 
 
 def clear(args: argparse.Namespace) -> int:
     caches, others = _deletable(args.dir)
-    return _delete(caches, ask=not args.yes, spare_in_use=False) or int(others > 0)
+    return _delete(caches, args, spare_in_use=False) or int(others > 0)
 
 
-def _delete(caches: list[Path], *, ask: bool, spare_in_use: bool) -> int:
+def _delete(caches: list[Path], args: argparse.Namespace, *, spare_in_use: bool) -> int:
     if not caches:
         print("Nothing to delete.")
         return 0
@@ -82,15 +89,22 @@ def _delete(caches: list[Path], *, ask: bool, spare_in_use: bool) -> int:
     print(f"To delete, from {caches[0].parent}:")
     uses = ("in use" if folders.in_use(path) else f"last used {ago(folders.last_used(path))}" for path in caches)
     print_table([(f"  {path.name}", format_size(sizes[path]), use) for path, use in zip(caches, uses, strict=True)])
-    if ask and not _confirmed(f"Delete {format_size(sum(sizes.values()))}? [y/N] "):
+    if args.dry_run:
+        print(f"That would free {format_size(sum(sizes.values()))}. Nothing was deleted.")
+        return 0
+    if not args.yes and not _confirmed(f"Delete {format_size(sum(sizes.values()))}? [y/N] "):
         print("Nothing was deleted. Pass --yes to delete without being asked.", file=sys.stderr)
         return 1
     freed = 0
     for path in caches:
         if spare_in_use and folders.in_use(path):  # a run may have started while we asked
-            print(f"Sparing {path.name}, which is in use.")
+            print(f"Sparing {path.name}, which is in use, or on a file system that cannot tell.")
             continue
-        folders.remove(path)
+        try:
+            folders.remove(path)
+        except PermissionError:
+            print(_not_ours(path), file=sys.stderr)
+            continue
         freed += sizes[path]
         if path.exists() and not folders.is_cache(path):
             print(f"Left {path}, which holds files that worker_cache did not write.")

@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("dir", metavar="DIR", help="a cache_dir, or one cache inside it")
         if name in ("prune", "clear"):
             sub.add_argument("-y", "--yes", action="store_true", help="do not ask")
+            sub.add_argument("--dry-run", action="store_true", help="list what would be deleted, and delete nothing")
         else:
             sub.add_argument("--json", action="store_true", help="print JSON")
         return sub

@@ -15,6 +15,7 @@ from typing import Any
 
 from worker_cache._cli.common import Mistake, path_from, print_json
 from worker_cache._errors import CacheError
+from worker_cache._system import processes
 
 
 def _import(name: str) -> ModuleType:
@@ -78,7 +79,7 @@ def warm(args: argparse.Namespace) -> int:
         _print_users_error(error)
         return 1
     failed = {} if args.dry_run else {str(index): text for index, text in result.failed.items()}
-    if os.environ.get("LOCAL_RANK", "0") == "0":
+    if processes.is_first_on_its_node():
         if args.json:
             fields = {name: value for name, value in vars(result).items() if name[0] != "_" and name != "failed"}
             print_json({"path": str(dataset.path), **fields, **({"failed": failed} if args.skip_errors else {})})

@@ -51,7 +51,7 @@ _WRAPPERS: dict[int, Callable[[Any], Any]] = {
 }
 _PATHS = {cls.__name__: cls for cls in (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)}
 _SMALL_FIELD = 1 << 16
-_SHORT, _LARGEST_REMEMBERED = 256, 1 << 16
+_SHORT, _LONG = 256, 1 << 16
 
 
 def deserialize(packed: bytes, body: memoryview, *, allow_pickle: bool = False, plan_for: Planner | None = None) -> Any:
@@ -192,11 +192,11 @@ class Plan:
 
 def remembering(make: Callable[[bytes], P]) -> Callable[[bytes], P]:
     """Ragged samples have a layout for each length, and making a plan takes as long as reading 100 kB."""
-    short, long = functools.lru_cache(maxsize=4096)(make), functools.lru_cache(maxsize=256)(make)
+    short, long, huge = (functools.lru_cache(maxsize=count)(make) for count in (4096, 256, 8))
 
     def plan_for(packed: bytes) -> P:
         size = len(packed)
-        return (short if size <= _SHORT else long if size <= _LARGEST_REMEMBERED else make)(packed)
+        return (short if size <= _SHORT else long if size <= _LONG else huge)(packed)
 
     return plan_for
 

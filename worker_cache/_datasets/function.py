@@ -13,7 +13,7 @@ import types
 import weakref
 from collections.abc import Callable, Container
 from pathlib import Path
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypeVar, cast, overload
 
 from worker_cache._cache.cache import Cache
 from worker_cache._cache.location import Location
@@ -23,12 +23,13 @@ from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats
 from worker_cache._datasets.call_keys import CallKeys, hidden_functions, signature_of
 from worker_cache._datasets.identities import manifest_for
+from worker_cache._datasets.uncached import uncached_function
 from worker_cache._disk import temporary
 from worker_cache._errors import CacheError
 from worker_cache._identity import keys
 from worker_cache._identity.parts import function_parts, instance_parts
 from worker_cache._identity.watch import Watch
-from worker_cache._system import processes
+from worker_cache._system import processes, support
 from worker_cache._system.forks import ForkAware
 from worker_cache._system.shared_blocks import BlockAddress
 
@@ -278,6 +279,8 @@ def cached(
             )
         for name, helper in (("key", key), ("source_files", source_files)):
             _require_same_arguments(name, helper, function)
+        if not support.can_cache():
+            return cast("CachedFunction[R]", uncached_function(function))
         return CachedFunction(function, options, key, source_files)
 
     return decorate if bare is None else decorate(bare)

@@ -27,6 +27,7 @@ from worker_cache._identity.watch import Heritage
 from worker_cache._pipelines import steps
 from worker_cache._pipelines.fusing import runs
 from worker_cache._pipelines.split import Split
+from worker_cache._system import support
 from worker_cache._transport.sharing import guard_worker
 
 T_co = TypeVar("T_co", covariant=True)
@@ -92,7 +93,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         _require_map_style(dataset)
         _require_batches("decode_batch", decode_batch, indexing.unwrap_subsets(dataset)[1])
         require_callable("source_files", source_files)
-        if fuse:
+        if fuse and support.is_linux():
             runs.compiled()  # now, so that the workers do not each compile it
         self._wrap(dataset, options, transform=transform, _sharing=sharing, _files=source_files)
 
@@ -210,10 +211,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
 
     def _measure(self) -> tuple[int, int, bool]:
         contents, length = self._cache.contents(), length_of(self.dataset)
-        if length is None:
-            return contents.entries, contents.size, False
-        has_all_by_name = not len(contents.dense) and len(contents.named) >= length and not self._subsets
-        complete = has_all_by_name or not self.__cache_view__().missing(range(length), contents)
+        complete = length is not None and self.__cache_view__().is_complete(contents, length)
         return contents.entries, contents.size, complete
 
     def warm(

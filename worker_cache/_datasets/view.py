@@ -23,6 +23,8 @@ from worker_cache._pipelines.fusing.recipes import Draws
 from worker_cache._pipelines.split import Split
 from worker_cache._store.protocol import Key
 
+_INDICES_AT_ONCE = 4096
+
 
 @dataclasses.dataclass(slots=True)
 class CacheView:
@@ -166,9 +168,21 @@ class CacheView:
         if not self.subsets and length is not None and isinstance(indices, range) and indices == range(length):
             absent = np.ones(length, bool)
             absent[dense[dense < length]] = False
-            return indices if absent.all() else np.flatnonzero(absent).tolist()
+            return indices if absent.all() else array.array("q", np.flatnonzero(absent).tobytes())
         stored = {*dense.tolist(), *contents.named}
         return [index for index, key in zip(indices, self.keyed(indices)[0], strict=True) if key not in stored]
+
+    def is_complete(self, contents: Contents, length: int) -> bool:
+        """This takes time for the entries, and none for a length that they cannot fill."""
+        if not self.subsets and (
+            contents.entries < length or (not len(contents.dense) and len(contents.named) >= length)
+        ):
+            return contents.entries >= length
+        if not self.subsets:
+            return not self.missing(range(length), contents)
+        stored = {*contents.dense.tolist(), *contents.named}
+        parts = (range(start, min(start + _INDICES_AT_ONCE, length)) for start in range(0, length, _INDICES_AT_ONCE))
+        return all(stored.issuperset(self.keyed(part)[0]) for part in parts)
 
     def all_indices(self) -> range:
         try:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import os
 import sys
 import threading
 import time
@@ -71,9 +70,10 @@ def warm(
 ) -> dict[Any, str]:
     """Returns the samples that were skipped."""
     cache = view.cache
-    if cache.location.options.read_only:
-        raise CacheError(f"cannot warm {cache.location.path}: it was opened with read_only=True.")
     wanted = view.all_indices() if indices is None else list(indices)
+    options = cache.location.options
+    if options.read_only and (not options.is_anothers or view.missing(wanted, cache.contents())):
+        raise CacheError(f"cannot warm {cache.location.path}: {cache.location.why_read_only()}")
     if not len(wanted):
         return {}
     view = prove(view, setup, wanted)
@@ -90,7 +90,7 @@ def warm(
         return {}
     todo = wanted if view.source.files is not None else view.missing(wanted, cache.contents())
     # One bar for each machine: every rank walks all of the missing samples, whoever decodes them.
-    quiet = not progress or os.environ.get("LOCAL_RANK", "0") != "0"
+    quiet = not progress or not processes.is_first_on_its_node()
     pace = 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10  # a log file keeps every refresh
     description = f"caching {cache.location.manifest.name}"
     setup = setup.at_most(len(todo))

@@ -12,13 +12,14 @@ from worker_cache._cache.location import Location
 from worker_cache._cache.options import Options, require_callable, require_choice
 from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats
-from worker_cache._datasets import old_pickles
+from worker_cache._datasets import old_pickles, uncached
 from worker_cache._datasets.forwarding import forwarded
 from worker_cache._datasets.identities import manifest_for
 from worker_cache._datasets.indexing import length_of
 from worker_cache._disk.manifest import Manifest
 from worker_cache._errors import CacheWarning
 from worker_cache._identity.parts import dataset_parts
+from worker_cache._system import support
 from worker_cache._torch import probes
 from worker_cache._transport.sharing import STRATEGIES
 
@@ -51,8 +52,12 @@ class Wrapper:
     def _wrap(self, dataset: Any, options: Options, **own: Any) -> None:
         require_callable("transform", own["transform"])
         require_choice("sharing", own["_sharing"], STRATEGIES)
-        probes.warn_of_failures()
         vars(self).update(own, dataset=dataset, _options=options, _final_stats=None)
+        if not support.can_cache():
+            cls: type = type(self)
+            object.__setattr__(self, "__class__", uncached.uncached_class(cls))
+            return
+        probes.warn_of_failures()
         self._open_afresh()
 
     def _open_afresh(self) -> None:

@@ -17,7 +17,7 @@ from worker_cache._store import lmdb_store, mmap_store
 from worker_cache._store.protocol import Key, Store
 from worker_cache._system import files, processes
 from worker_cache._system.forks import registry_lock
-from worker_cache._system.locks import Locks, locked_folder
+from worker_cache._system.locks import Locks, locked_folder, may_be_in_use
 
 LOCK_FILE = "lock"
 #: Lock numbers. 0 marks the cache as in use, and 1 is the store's.
@@ -167,10 +167,7 @@ def last_used(path: Path) -> float:
 
 
 def in_use(path: Path) -> bool:
-    try:
-        return Locks.at(path / LOCK_FILE, create=False).in_use()
-    except OSError:
-        return False
+    return may_be_in_use(path / LOCK_FILE)
 
 
 def remove(path: Path) -> None:

@@ -12,11 +12,15 @@ from pathlib import Path
 
 from worker_cache._disk import folder
 from worker_cache._errors import CacheError
-from worker_cache._system import processes
-from worker_cache._system.locks import Locks, locked_folder
+from worker_cache._system import leases, processes
+from worker_cache._system.locks import locked_folder, may_be_in_use
 
 _LEASE = "lease"
-_NAME = re.compile(r"run-[\w.]+-[0-9a-f]{16}")
+#: Release 0.1.0 knows another kind of lease. The suffix keeps it from taking our folders for leftovers.
+_SUFFIX = ".2"
+_NAME = re.compile(r"run-[\w.]+-[0-9a-f]{16}(\.2)?")
+#: The leases of this process, or of the one that forked it.
+_held: weakref.WeakSet[Lease] = weakref.WeakSet()
 
 
 def home() -> Path:
@@ -27,7 +31,7 @@ def home() -> Path:
 
 def directory(digest: str) -> Path:
     """The `cache_dir` that every process of this launch derives for one thing to cache."""
-    return home() / f"run-{processes.launch_name()}-{digest[:16]}"
+    return home() / f"run-{processes.launch_name()}-{digest[:16]}{_SUFFIX}"
 
 
 def make_private(path: Path) -> None:
@@ -52,32 +56,39 @@ class Lease:
             for leftover in leftovers(path.parent):
                 _remove(leftover)
             make_private(path)
-            locks = Locks.at(path / _LEASE)
-            locks.enter()
-        self.release = weakref.finalize(self, _release, path, locks, os.getpid())
+            claim = leases.Claim(path / _LEASE)
+        self.name = path.name
+        self.release = weakref.finalize(self, _release, path, claim, os.getpid())
+        _held.add(self)
+
+
+def _own_names() -> set[str]:
+    return {lease.name for lease in list(_held) if lease.release.alive}
 
 
 def leftovers(root: Path) -> list[Path]:
-    """Temporary caches that no live process holds."""
+    """Temporary caches that no live process holds. Where locks fail, there is no telling, and so there are none."""
     with contextlib.suppress(OSError):
-        ours = (path for path in root.iterdir() if _NAME.fullmatch(path.name) and not path.is_symlink())
-        return [path for path in ours if not _leased(path)]
+        others = (root / name for name in sorted(set(os.listdir(root)) - _own_names()) if _NAME.fullmatch(name))
+        return [path for path in others if not path.is_symlink() and _is_leased(path) is False]
     return []
 
 
-def _leased(path: Path) -> bool:
-    try:
-        return Locks.at(path / _LEASE, create=False).in_use()
-    except OSError:
-        return False
+def _is_leased(path: Path) -> bool | None:
+    return leases.is_claimed(path / _LEASE) if path.name.endswith(_SUFFIX) else may_be_in_use(path / _LEASE)
 
 
-def _release(path: Path, locks: Locks, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child has a copy of the lease, but not its lock
-        # Leave before looking, so that of two ranks that exit together at least one sees nobody else.
-        locks.leave()
-        if not locks.in_use():
-            _remove(path)
+def _release(path: Path, claim: leases.Claim, owner: int) -> None:
+    if os.getpid() != owner:  # a forked child has a copy of the lease, but not its claim
+        return
+    # Leave before looking, so that of two ranks that exit together at least one sees nobody else.
+    claim.give_up()
+    is_leased = _is_leased(path)
+    if is_leased is None:
+        # Without locks, only the process that began the launch can take itself for the last.
+        is_leased = path.name in _own_names() or not processes.began_the_launch()
+    if not is_leased:
+        _remove(path)
 
 
 def _remove(path: Path) -> None:

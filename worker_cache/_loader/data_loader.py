@@ -10,9 +10,8 @@ from worker_cache._datasets.caches import caches_of
 from worker_cache._loader import resuming
 from worker_cache._loader.iterator import BatchIterator, History, new_meter
 from worker_cache._loader.stats import LoaderStats
-from worker_cache._system import processes
+from worker_cache._system import processes, support
 from worker_cache._system.allocator import expect_large_blocks
-from worker_cache._system.support import require_linux
 from worker_cache._torch import loaders, probes
 from worker_cache._transport.collate import ArenaCollate
 
@@ -27,8 +26,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """
 
     def __setattr__(self, attr: str, val: Any) -> None:
-        if attr == "collate_fn" and val is not None:
-            require_linux()
+        if attr == "collate_fn" and val is not None and support.can_cache():
             probes.warn_of_failures()
             val = ArenaCollate.around(val)
         super().__setattr__(attr, val)

@@ -14,6 +14,7 @@ from worker_cache._datasets.view import view_of
 from worker_cache._loader.order import Order, SeededIndices
 from worker_cache._loader.read_ahead import ReadAhead
 from worker_cache._loader.stream_resume import ResumedStream, StreamStart
+from worker_cache._system import support
 from worker_cache._torch import loaders
 from worker_cache._transport.workers import StandIn, Workers
 
@@ -74,7 +75,7 @@ class DatasetSource:
         if not isinstance(loader.dataset, IterableDataset):
             changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = sampler
         copy = loaders.plain_copy(loader, **changes)
-        return Workers(copy) if loader.num_workers else copy
+        return Workers(copy) if loader.num_workers and support.is_linux() else copy
 
     def next_batch(self) -> Any:
         if not self.is_started:
@@ -97,12 +98,14 @@ class _BatchReader(StandIn):
         """Samples that go straight into a default collation can be read `together`, and share their memory."""
         super().__init__(dataset)
         self._together = together
+        self._caches: Caches | None = None
 
     def __getitems__(self, indices: list[Any]) -> list[Any]:
         seed = indices.seed if isinstance(indices, SeededIndices) else None
         if seed is not None and get_worker_info() is not None:
             seeds.seed_global_generators(seed)
-        caches = caches_of(self.dataset)
+        # A concatenation may have a thousand members, so only those that are read are looked at again.
+        caches = self._caches = self._caches or caches_of(self.dataset)
         try:
             groups = None if caches is None else caches.by_member(indices)
         except (IndexError, TypeError):
@@ -111,8 +114,10 @@ class _BatchReader(StandIn):
             return [self.dataset[index] for index in indices]
         samples: dict[int, Any] = {}
         for member, group in groups.items():
-            found = caches.views[member].read(
-                list(group.values()), together=self._together, seed=seed, places=list(group)
+            found = (
+                caches.views[member]
+                .renewed()
+                .read(list(group.values()), together=self._together, seed=seed, places=list(group))
             )
             samples.update(zip(group, found, strict=True))
         return [samples[place] for place in range(len(indices))]

@@ -15,8 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from worker_cache._datasets.indexing import unwrap_subsets
 from worker_cache._datasets.wrapper import guards_descriptors
 from worker_cache._identity import generators
-from worker_cache._system import limits
-from worker_cache._system.support import require_linux
+from worker_cache._system import limits, support
 from worker_cache._torch import loaders, tensors
 from worker_cache._transport import descriptors
 from worker_cache._transport.collate import ArenaCollate
@@ -48,7 +47,8 @@ def fd_budget(loader: DataLoader[Any]) -> FdBudget:
     Under torch's own transport that depends on the tensors in a batch, so one batch is made in a worker to count
     them. The random generators are left as they were.
     """
-    require_linux()
+    if not support.can_cache():
+        return FdBudget(0, 0, 0, torch.multiprocessing.get_sharing_strategy(), "Open files are counted only on Linux.")
     if not isinstance(loader, DataLoader):
         raise TypeError(f"fd_budget takes a torch DataLoader, and was given a {type(loader).__name__}.")
     workers, depth = loader.num_workers, loader.prefetch_factor or 0

@@ -104,7 +104,7 @@ class CacheSource:
             ahead = len(self._futures)
             job = (self._read, reader, upcoming[ahead], self._order.seed(ahead))
             is_slow = self._route.typical_seconds > (_QUICK_FUSED_SECONDS if reader.fuses else _QUICK_SECONDS)
-            self._futures.append(self._threads(reader).submit(*job) if is_slow else None)
+            self._futures.append(self._threads(reader).submit(*job) if is_slow or self._device is not None else None)
         return upcoming
 
     def _read(self, reader: Reader, indices: Indices, seed: int) -> Any:
@@ -136,3 +136,4 @@ class CacheSource:
 def _use_device(device: int | None) -> None:
     if device is not None:
         torch.accelerator.set_device_index(device)  # or pinning would open a context on device 0
+        torch.set_num_threads(1)  # as torch's own pinning thread does, or each copy would take every core

@@ -6,7 +6,6 @@ py-lmdb's own verifier is for files at rest only, and visits one node at a time.
 
 from __future__ import annotations
 
-import mmap
 import struct
 from typing import Any, NamedTuple
 
@@ -17,6 +16,8 @@ from worker_cache._errors import DamageError
 from worker_cache._system.files import File
 
 KEY_SIZE = 20
+#: A file keeps the page size of the host that made it, and opens on any other.
+PAGE_SIZES = (4096, 8192, 16384, 32768)
 
 _META = struct.Struct("<Q2xH4xIIQQ" + "IHH32xQ" * 2 + "QQ")
 _HEADER = 16
@@ -64,7 +65,7 @@ def _meta_at(file: File, number: int, offset: int) -> Meta:
     free_depth, free_root, _, main_flags, main_depth, main_root, last_page, transaction = rest
     _require((page, kind, magic, version, address, main_flags) == (number, _META_PAGE, 0xBEEFC0DE, 1, 0, 0), "no meta")
     _require(free_flags & 0x7F == _INTEGER_KEYS and last_page >= 1, "a damaged meta page")
-    _require(page_size in (4096, 8192, 16384, 32768) and page_size >= min(mmap.PAGESIZE, 32768), "a bad page size")
+    _require(page_size in PAGE_SIZES, "a bad page size")
     return Meta(transaction, page_size, last_page, (free_root, free_depth), (main_root, main_depth))
 
 

@@ -37,6 +37,10 @@ _FIRST_REVISION = b"\xff" * 4
 # py-lmdb 3 bundles a second engine, whose files older releases cannot open.
 _ENGINE: dict[str, Any] = {"lib_version": 0} if int(lmdb.__version__.split(".")[0]) >= 3 else {}
 _CORRUPT = (lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.InvalidError, lmdb.VersionMismatchError, lmdb.PanicError)
+_EQUAL_PROCESS_IDS = (
+    "a process in another container has this one's process id, and LMDB tells its readers apart by that. "
+    'Use backend="mmap", or let the containers share their process ids, as with --pid=host'
+)
 
 T = TypeVar("T")
 
@@ -56,10 +60,11 @@ def _newest(cursor: Any, prefix: bytes) -> Buffer:
 
 def footprint(size: int) -> float:
     """About how many bytes of the file a record of `size` bytes takes."""
-    node, room = size + 10 + lmdb_pages.KEY_SIZE, mmap.PAGESIZE - 16
+    page = min(mmap.PAGESIZE, max(lmdb_pages.PAGE_SIZES))
+    node, room = size + 10 + lmdb_pages.KEY_SIZE, page - 16
     if 2 * node > room:
-        return math.ceil((size + 16) / mmap.PAGESIZE) * mmap.PAGESIZE + 48
-    return mmap.PAGESIZE / max(0.8 * (room // node) - 0.3, 1)  # pages are split before they are full
+        return math.ceil((size + 16) / page) * page + 48
+    return page / max(0.8 * (room // node) - 0.3, 1)  # pages are split before they are full
 
 
 class LmdbStore(ForkAware):
@@ -158,6 +163,8 @@ class LmdbStore(ForkAware):
                     raise
                 if not self.alive():
                     raise FileNotFoundError(errno.ENOENT, "the store was cleared") from error
+                if os.strerror(errno.EAGAIN) in str(error):
+                    raise OSError(errno.EAGAIN, _EQUAL_PROCESS_IDS) from error
                 # A short write on a full disk is reported as a plain error.
                 raise OSError(errno.ENOSPC if write else errno.EIO, str(error)) from error
 
@@ -189,7 +196,7 @@ class LmdbStore(ForkAware):
     def _drop(self) -> None:
         """Delete a damaged file, so that the next to open the store starts afresh."""
         self.close()
-        if self._locks is not None and self._data.stat().st_nlink:
+        if self._locks is not None and self._data.is_at(self.data_path):
             with contextlib.suppress(OSError):
                 (self._folder / "data.mdb").unlink()
 
@@ -283,7 +290,7 @@ class LmdbStore(ForkAware):
         return self._data.stat().st_ino
 
     def alive(self) -> bool:
-        return not self._closed and self._data.stat().st_nlink > 0
+        return not self._closed and self._data.is_at(self.data_path)
 
     def close(self) -> None:
         with self.mutex:

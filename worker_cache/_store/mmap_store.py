@@ -35,6 +35,7 @@ class MmapStore(ForkAware):
         self._dense, self._named = DenseTable(index), NamedTable(keys)
         self._locks, self.data_path = locks, folder / "data"
         self._appender: File | None = None
+        self._closed = False
         self._mapped: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._data.no_read_ahead()
 
@@ -131,7 +132,8 @@ class MmapStore(ForkAware):
         return self._data.stat().st_ino
 
     def alive(self) -> bool:
-        return self._data.stat().st_nlink > 0
+        return not self._closed and self._data.is_at(self.data_path)
 
     def close(self) -> None:
+        self._closed = True
         self._mapped = np.empty(0, np.uint8)

@@ -22,14 +22,17 @@ _NAMED_SLOT = struct.Struct("<16sQQ")
 _BUCKET = 16 * _NAMED_SLOT.size
 _FIRST_LEVEL = 16
 _LEVELS = 24
-_SCAN = 1 << 20
+_SCAN = 1 << 16
 
 
 def _scan(
     file: File, slot: np.dtype[Any], data: File, whole: bool
 ) -> Iterator[tuple[int, NDArray[Any], NDArray[np.bool_]]]:
     """Blocks of slots: the number of the first, the slots, and which of them point inside (or outside) `data`."""
-    for start in range(0, file.size(), _SCAN):
+    end, file_size = 0, file.size()
+    while end < file_size and (found := file.next_data(end)) is not None:
+        start = found - found % slot.itemsize
+        end = start + _SCAN
         block = file.read(start, _SCAN)
         slots = np.frombuffer(block, slot, len(block) // slot.itemsize)
         offset, length = slots["offset"], slots["length"]

@@ -35,6 +35,23 @@ class File:
     def stat(self) -> os.stat_result:
         return os.fstat(self.fd)
 
+    def is_at(self, path: Path) -> bool:
+        """False once the file has been deleted or replaced.
+
+        The count of links would not tell on NFS, which renames a file that is deleted while open.
+        """
+        try:
+            return os.path.samestat(os.fstat(self.fd), os.stat(path))
+        except OSError:
+            return False
+
+    def next_data(self, offset: int) -> int | None:
+        """The first offset from here on that is not in a hole. None if there is none."""
+        try:
+            return os.lseek(self.fd, offset, os.SEEK_DATA)
+        except OSError as error:
+            return None if error.errno == errno.ENXIO else offset
+
     def size(self) -> int:
         return os.fstat(self.fd).st_size
 

@@ -92,7 +92,7 @@ class Locks(ForkAware):
     def holding(self, number: int, patience: float = BRIEFLY) -> Hold:
         """Wait up to `patience` seconds for a lock, and not at all for a holder that is stopped."""
         hold, thread = Hold(self, number), threading.get_ident()
-        _poll(lambda: self._take(number, hold, thread), patience, lambda: self._holder_stopped(number))
+        poll(lambda: self._take(number, hold, thread), patience, lambda: self._holder_stopped(number))
         return hold
 
     def keeping(self, number: int) -> Hold:
@@ -123,17 +123,11 @@ class Locks(ForkAware):
                 self._try(fcntl.LOCK_UN, number)
                 self._held.pop(number).finalizer.detach()
 
-    def _holding_process(self, number: int) -> int | None:
-        with contextlib.suppress(OSError):
-            answer = fcntl.fcntl(self.file.fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, number, 1, 0))
-            kind, *_, pid = _FLOCK.unpack(answer)
-            if kind != fcntl.F_UNLCK:
-                return int(pid)
-        return None
-
     def _holder_stopped(self, number: int) -> bool:
-        pid = self._holding_process(number)
-        return pid is not None and processes.is_stopped(pid)
+        with contextlib.suppress(OSError):
+            pid = _holding_process(self.file, number)
+            return pid is not None and processes.is_stopped(pid)
+        return False
 
     def enter(self) -> None:
         """Mark the file as in use, until the matching `leave` or the end of this process."""
@@ -148,10 +142,31 @@ class Locks(ForkAware):
                 self._try(fcntl.LOCK_UN, _IN_USE)
 
     def in_use(self) -> bool:
-        return self._users > 0 or self._holding_process(_IN_USE) is not None
+        """Raises OSError where the file system has no locks."""
+        return self._users > 0 or _holding_process(self.file, _IN_USE) is not None
 
 
-def _poll(attempt: Callable[[], bool], patience: float, hopeless: Callable[[], bool] = bool) -> bool:
+def _holding_process(file: File, number: int) -> int | None:
+    answer = fcntl.fcntl(file.fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, number, 1, 0))
+    kind, *_, pid = _FLOCK.unpack(answer)
+    return None if kind == fcntl.F_UNLCK else int(pid)
+
+
+def may_be_in_use(path: Path) -> bool:
+    """Whether a process has marked this lock file as in use. Where that cannot be known, it may have."""
+    try:
+        try:
+            return Locks.at(path, create=False).in_use()
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+            # We cannot write to it, and so hold no lock that closing it again would drop.
+            return _holding_process(File.open(path, writable=False), _IN_USE) is not None
+    except OSError as error:
+        return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+
+def poll(attempt: Callable[[], bool], patience: float, hopeless: Callable[[], bool] = bool) -> bool:
     deadline = time.monotonic() + patience
     pause = 5e-5
     while not attempt():
@@ -175,7 +190,7 @@ def locked_folder(path: Path) -> Iterator[None]:
         return True
 
     # After the wait, go ahead without it: checksums keep the samples right.
-    _poll(attempt, BRIEFLY)
+    poll(attempt, BRIEFLY)
     try:
         if not os.path.samestat(folder.stat(), path.stat()):
             raise FileNotFoundError(errno.ENOENT, "replaced while waiting for it", str(path))

@@ -6,10 +6,9 @@ import contextlib
 import math
 import multiprocessing
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-
-_FORKED_WITHOUT_EXEC = 0x40
 
 
 def _read(pid: int, name: str) -> bytes:
@@ -48,8 +47,35 @@ def was_started_with(value: object) -> bool:
     return any(each is value for each in (*details.get("_args", ()), *details.get("_kwargs", {}).values()))
 
 
-def _is_offspring(pid: int, stat: list[bytes]) -> bool:
-    return bool(int(stat[6]) & _FORKED_WITHOUT_EXEC) or b"\0from multiprocessing." in _read(pid, "cmdline")
+def _pipes(pid: int) -> dict[int, str]:
+    """By descriptor."""
+    pipes = {}
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                if (target := os.readlink(f"/proc/{pid}/fd/{fd}")).startswith("pipe:"):
+                    pipes[int(fd)] = target
+    return pipes
+
+
+def _is_offspring(pid: int, parent: int) -> bool:
+    """Whether a process is a fork of its parent, or was started by the parent's `multiprocessing`."""
+    try:
+        if not os.path.samefile(f"/proc/{pid}/exe", f"/proc/{parent}/exe"):
+            return False
+    except OSError:
+        return False
+    # Only a fork has the addresses that the kernel gave its parent at the start.
+    if (addresses := _read(pid, "auxv")) and addresses == _read(parent, "auxv") and _has_environment_of(pid, parent):
+        return True
+    # A spawned child, a fork server and its children each share a pipe with their parent, beside the standard streams.
+    own, parents = _pipes(pid), _pipes(parent)
+    streams = {pipe for pipes in (own, parents) for fd, pipe in pipes.items() if fd <= 2}
+    return bool(set(own.values()) & set(parents.values()) - streams)
+
+
+def _has_environment_of(pid: int, parent: int) -> bool:
+    return _read(pid, "environ") == _read(parent, "environ")
 
 
 def lineage(*, through_launcher: bool = False) -> Iterator[int]:
@@ -62,7 +88,7 @@ def lineage(*, through_launcher: bool = False) -> Iterator[int]:
     while stat := _stat(pid):
         yield pid
         is_rank = through_launcher and b"\0LOCAL_RANK=" in b"\0" + _read(pid, "environ")
-        if not is_rank and not _is_offspring(pid, stat):
+        if not is_rank and not _is_offspring(pid, int(stat[1])):
             return
         pid = int(stat[1])
 
@@ -76,6 +102,10 @@ def launch_name() -> str:
     return f"{root}.{int(started[0])}"
 
 
+def began_the_launch() -> bool:
+    return launch_name().partition(".")[0] == str(own_pid())
+
+
 def is_rank_without_launcher() -> bool:
     """Whether the environment speaks of several ranks that `launch_name` cannot bring together."""
     sizes = (os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "WORLD_SIZE"))
@@ -86,9 +116,21 @@ def is_rank_without_launcher() -> bool:
     return size > 1 and alone and not leads
 
 
+def is_first_on_its_node() -> bool:
+    """True too where there is no launcher. One that runs inside another, as torchrun under srun, comes first."""
+    names = (
+        "LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "MPI_LOCALRANKID",
+        "MV2_COMM_WORLD_LOCAL_RANK",
+        "SLURM_LOCALID",
+    )
+    return next((os.environ[name] for name in names if os.environ.get(name)), "0") == "0"
+
+
 def usable_cpus() -> int:
     """CPUs that this process may use, given its affinity and its container's quota."""
-    count = len(os.sched_getaffinity(0))
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     for files in (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")):
         with contextlib.suppress(OSError, ValueError):
             quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
