@@ -2,13 +2,23 @@ PYTHON ?= python3
 # For development only. Set TORCH="torch torchvision" to take the newest releases.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 
-.PHONY: demo test lint soak bench bench-own bench-peers bench-recipes clean
+.PHONY: demo test test-versions lint soak bench bench-own bench-peers bench-recipes clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python -m examples.photos $(if $(DATA),"$(DATA)")
 
 test: .venv-dev/ready
 	.venv-dev/bin/pytest -q -n 2 $(ARGS)
+
+# The oldest and the newest Python and torch that the package admits. Both Pythons are conda-forge's.
+test-versions:
+	$(MAKE) test-on-3.10 TORCH="torch==2.6.0 torchvision==0.21.0"
+	$(MAKE) test-on-3.14
+
+test-on-%:
+	test -d build/python$* || micromamba create -y -p build/python$* -c conda-forge python=$* pip
+	build/python$*/bin/python -m pip install $(TORCH) -e ".[dev]"
+	build/python$*/bin/python -m pytest -q -n 2 $(ARGS)
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .
@@ -27,7 +37,7 @@ bench:
 
 # FFCV builds only with a C++ compiler, pkg-config and the headers of OpenCV and libturbojpeg.
 bench-recipes: .venv-bench/ready
-	.venv-bench/bin/pip install -q --no-deps -r benchmarks/recipes/requirements-ffcv.txt
+	.venv-bench/bin/pip install --no-deps -r benchmarks/recipes/requirements-ffcv.txt
 	.venv-bench/bin/python -m benchmarks.recipes --chart build/warm-epoch.png
 	.venv-bench/bin/python -m benchmarks.recipes.learning
 
@@ -35,19 +45,19 @@ bench-peers: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.peers $(ARGS)
 
 bench-own: .venv-bench/ready
-	set -e; for name in gather augment volumes windows encoder filling cold scale; do .venv-bench/bin/python -m benchmarks.$$name; done
+	set -e; for name in gather augment volumes windows encoder shards filling cold scale; do .venv-bench/bin/python -m benchmarks.$$name; done
 
 .venv-demo/ready .venv-dev/ready: .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install -q $(TORCH)
-	.venv-$*/bin/pip install -q -e ".[$*]"
+	.venv-$*/bin/pip install $(TORCH)
+	.venv-$*/bin/pip install -e ".[$*]"
 	touch $@
 
 .venv-bench/ready: pyproject.toml $(wildcard benchmarks/peers/requirements*.txt)
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install -q $(TORCH)
-	.venv-bench/bin/pip install -q -e . -r benchmarks/peers/requirements.txt
-	.venv-bench/bin/pip install -q --no-deps -r benchmarks/peers/requirements-no-deps.txt
+	.venv-bench/bin/pip install $(TORCH)
+	.venv-bench/bin/pip install -e . -r benchmarks/peers/requirements.txt
+	.venv-bench/bin/pip install --no-deps -r benchmarks/peers/requirements-no-deps.txt
 	touch $@
 
 clean:

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import LOADERS, Made, Tally, assert_as_uncached, assert_same, cache_warnings, filled, flip
 from torchvision.transforms import v2
+from transformers import BatchFeature
 
 from worker_cache import DataLoader
 from worker_cache._cache import windows
@@ -94,11 +96,11 @@ def test_a_transform_may_edit_the_sample_in_place(backend):
         assert_same(dataset[0], erased(video(0)))
 
 
-def test_a_view_that_is_hidden_in_an_object_does_not_follow_the_file():
-    dataset = settled(Made(video, 1), transform=lambda frames: types.SimpleNamespace(frames=frames[:2]))
+def test_a_view_that_is_hidden_in_a_closure_does_not_follow_the_file():
+    dataset = settled(Made(video, 1), transform=lambda frames: lambda: frames[:2])
     kept = dataset[0]
     flip(dataset.path / "data", 100)
-    assert_same(kept.frames, video(0)[:2])
+    assert_same(kept(), video(0)[:2])
 
 
 def test_damage_after_the_check_is_noticed():
@@ -120,3 +122,13 @@ def test_pages_that_come_from_the_disk_again_are_checked_again(monkeypatch):
     monkeypatch.setattr(limits, "major_faults", iter(range(100)).__next__)
     with cache_warnings():
         assert_same(dataset[0], video(0)[:2])
+
+
+def test_windows_inside_objects_of_any_class_hold_only_themselves():
+    def wrapped(frames):
+        return BatchFeature({"frames": frames[:2]}), types.SimpleNamespace(picture=Image.fromarray(frames[9, 0]))
+
+    dataset = settled(Made(video, 1), transform=wrapped)
+    features, holder = dataset[0]
+    assert not private_mappings(dataset)
+    assert_same((features["frames"], np.array(holder.picture)), (video(0)[:2], video(0)[9, 0]))

@@ -9,7 +9,7 @@ from support import Made, python
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from worker_cache import CachedDataset, CacheError
+from worker_cache import CachedDataset, CacheError, CacheWarning
 
 
 class Files(Made):
@@ -70,6 +70,7 @@ def test_the_command_lists_what_it_skips(tmp_path):
     assert "skipped sample 4: ZeroDivisionError" in python(tmp_path, source, "--skip-errors", name="shares.py").stdout
     report = json.loads(python(tmp_path, source, "--skip-errors", "--json", name="shares.py").stdout)
     assert (report["entries"], list(report["failed"])) == (8, ["4"])
+    assert "about" in python(tmp_path, source, "--skip-errors", "--dry-run", name="shares.py").stdout
 
 
 def test_an_unknown_way_to_handle_errors():
@@ -85,3 +86,9 @@ def test_a_long_tail_gives_a_range_that_holds_the_real_size(seed):
     least, most = estimate._range
     assert "between" in str(estimate) and least < dataset.warm(0, progress=False).size < most
     assert "between" not in str(CachedDataset(list(range(1000))).estimate(0))
+
+
+def test_a_sample_that_is_answered_with_none_is_listed_too():
+    with pytest.warns(CacheWarning, match="returned None"):
+        stats = CachedDataset(Made(lambda index: None if index == 5 else index)).warm(0, errors="skip", progress=False)
+    assert (stats.entries, list(stats.failed)) == (7, [5])

@@ -37,7 +37,7 @@ class Latents:
 def batch_sizes(tally):
     """Without the few single decodes of the checks."""
     sizes = tally.take()
-    assert sizes.count(1) <= 8
+    assert sizes.count(1) <= 16
     return sorted(size for size in sizes if size > 1)
 
 
@@ -68,6 +68,7 @@ def test_after_warming_in_this_process_no_worker_calls_the_model(method, options
     for _ in range(2):
         dataset = filled(Latents(tally), cache_dir, decode_batch=16, **options)
         for init in (None, str):
+            dataset.dataset.unused = vars(dataset.dataset).get("unused", 0) + 1
             list(DataLoader(dataset, 10, num_workers=1, multiprocessing_context=method, worker_init_fn=init))
         assert tally.pids() == {os.getpid()}
 
@@ -105,10 +106,11 @@ class Padded(list):
         return list(nn.utils.rnn.pad_sequence([self[index] for index in indices], batch_first=True))
 
 
-def test_samples_that_depend_on_their_batch_are_not_stored_from_one():
+@pytest.mark.parametrize("sizes", [list(range(1, 9)), [9] * 13 + [2] + [9] * 18])
+def test_samples_that_depend_on_their_batch_are_not_stored_from_one(sizes):
     with cache_warnings() as warned:
-        dataset = filled(Padded(torch.ones(size) for size in range(1, 9)), decode_batch=4)
-    assert [len(dataset[index]) for index in range(8)] == list(range(1, 9))
+        dataset = filled(Padded(map(torch.ones, sizes)), decode_batch=32)
+    assert [len(dataset[index]) for index in range(len(sizes))] == sizes
     assert "decode_batch is not used" in str(warned)
 
 

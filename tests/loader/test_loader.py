@@ -213,7 +213,7 @@ def test_the_position_counts_the_batches_that_the_loop_has_received(workers, sto
     loader = DataLoader(cached, batch_size=4, num_workers=workers, persistent_workers=workers > 0)
     for _ in range(2):
         batches = iter(loader)
-        assert len(batches) == 6 and [batches._order.position for _ in batches] == [1, 2, 3, 4, 5, 6]
+        assert len(batches) == 6 and [loader.state_dict()["position"] for _ in batches] == [1, 2, 3, 4, 5, 0]
 
 
 def fails_at_two(index):

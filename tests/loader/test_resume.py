@@ -77,7 +77,7 @@ def saved(state):
 def endless(loader, epoch):
     """Batches through any number of epochs."""
     for number in itertools.count(epoch):
-        if hasattr(loader.sampler, "set_epoch"):
+        if isinstance(loader.sampler, DistributedSampler):
             loader.sampler.set_epoch(number)
         yield from loader
 
@@ -336,3 +336,49 @@ def test_a_killed_lightning_run_of_two_ranks_goes_on_where_it_was(tmp_path):
     old["loops"]["fit_loop"]["state_dict"].pop("combined_loader")
     torch.save(old, tmp_path / "old.ckpt")
     assert [len(steps) for steps in run("old", checkpoint="old.ckpt")] == [8, 8]
+
+
+def test_a_look_at_one_batch_does_not_move_the_saved_position():
+    loader = DataLoader(range(LENGTH), 2)
+    batches = iter(loader)
+    next(batches), next(batches), next(iter(loader)), next(batches)
+    assert (loader.state_dict()["position"], loader.stats().batches) == (3, 3)
+
+
+@pytest.mark.parametrize(("step", "rest"), [(3, [3, 0, 1, 2, 3]), (4, [0, 1, 2, 3])])
+def test_lightning_with_a_limit_on_its_batches_loses_none(step, rest, tmp_path):
+    source = """
+        import sys, lightning, torch
+        from lightning.pytorch.callbacks import ModelCheckpoint
+        from worker_cache import DataLoader
+
+        class Model(lightning.LightningModule):
+            def training_step(self, batch):
+                seen.append(int(batch))
+            def configure_optimizers(self):
+                return torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+        for checkpoint in (None, f"saved/step={sys.argv[1]}.ckpt"):
+            seen, saving = [], ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1)
+            trainer = lightning.Trainer(max_epochs=2, limit_train_batches=4, callbacks=saving, **quiet)
+            trainer.fit(Model(), DataLoader(range(6)), ckpt_path=checkpoint)
+        print(seen)
+    """
+    assert python(tmp_path, source, step).stdout.splitlines()[-1] == str(rest)
+
+
+@pytest.mark.parametrize("transform", [None, identity])
+def test_a_sampler_that_is_its_own_iterator_is_not_started_again(transform):
+    class Rewinding:
+        def __iter__(self):
+            self.batches = [[0, 1], [2, 3], [4]]
+            return self
+
+        def __next__(self):
+            if not self.batches:
+                raise StopIteration
+            return self.batches.pop(0)
+
+    loader = DataLoader(filled(list(range(5)), transform=transform), batch_sampler=Rewinding())
+    assert torch.cat(list(loader)).tolist() == list(range(5))

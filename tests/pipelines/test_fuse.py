@@ -284,3 +284,10 @@ def test_another_process_loads_the_kernel_without_compiling(tmp_path):
         print([(len(each.stats.cache_hits), len(each.stats.cache_misses)) for each in runs.compiled()])
     """
     assert python(tmp_path, source).stdout.strip() == "[(1, 0), (1, 0)]"
+
+
+def test_new_loaders_over_an_unshuffled_distributed_sampler_draw_anew():
+    dataset = filled(Images(8), transform=v2.RandomCrop(8, padding=3), fuse=True)
+    sampler = torch.utils.data.DistributedSampler(dataset, 1, 0, shuffle=False)
+    first, second = (next(iter(DataLoader(dataset, 8, sampler=sampler)))[0] for _ in range(2))
+    assert not torch.equal(first, second)

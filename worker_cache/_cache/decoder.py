@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -28,7 +28,7 @@ _FROZEN = (
     "Keep only the repeatable work in the cached part, and move random steps such as flips and crops {cure}"
 )
 _REPEATS = 2
-_ROUNDING_MARGIN = 3
+_ROUNDING_MARGIN, _SINGLES_COMPARED = 3, 6
 _TOO_SLOW_TO_REPEAT = 0.5
 #: Looking at the generators takes 0.3 ms. After the first decodes, do it once in this much decoding.
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -113,35 +113,47 @@ class Decoder:
 
     def _agrees_with_singles(self, source: Source, arguments: list[Any], batch: list[Fresh]) -> bool:
         """A sample is served in other company later, so it must not depend on its batch, as by padding."""
-        fields = []
-        for place in (0, -1)[: max(self.checks_left(), 0)]:
+        count = min(_SINGLES_COMPARED, len(batch), max(self.checks_left() // 2, 0))
+        # Padding shows in a sample that is unlike the others, so these are spread by their size.
+        ranked = sorted(range(len(batch)), key=lambda place: rounding.magnitude(batch[place].sample))
+        for place in (ranked[(len(batch) - 1) * part // max(count - 1, 1)] for part in range(count)):
             first = self._through_codec(batch[place])
             with generators.preserved(source.watch.generators):
                 second = self.for_check(source, arguments[place])
-            if first.layout is not None and rounding.distance(first.sample, second.sample) > rounding.MOST:
-                fields.append(difference(first.sample, second.sample))
-        if first_draws := batch[0].drew and bool(fields):
+            if first.layout is None or rounding.distance(first.sample, second.sample) <= rounding.MOST:
+                continue
+            if not batch[0].drew:
+                self._stop_batches(source, first.sample, second.sample)
+                return False
             self.warn_random(source)
-        agree = first_draws or not fields
+            break
         with self._shared.editing() as facts:
-            facts.batches_agree = agree
-        if not agree:
-            message = (
-                f"{source.name} gives another result (in {fields[0]}) than __getitems__ does for the same sample in a "
-                "batch, so decode_batch is not used. Pad to a fixed length, and put the model in eval mode."
-            )
-            self._shared.warn("batches", CacheWarning, message)
-        return agree
+            facts.batches_agree = facts.batches_agree is not False
+        return True
 
-    def is_rounding(self, source: Source, argument: Any, stored: Any, single: Any) -> bool:
-        """Whether a sample that may have been stored from a batch differs from a single decode only by that."""
-        error = rounding.distance(stored, single, above_floor=True)
-        if not error or error > rounding.MOST:
+    def _stop_batches(self, source: Source, batched: Any, single: Any) -> None:
+        with self._shared.editing() as facts:
+            facts.batches_agree = False
+        message = (
+            f"{source.name} gives another result (in {difference(batched, single)}) than __getitems__ does for the "
+            "same sample in a batch, so decode_batch is not used. Pad to a fixed length, and use eval mode."
+        )
+        self._shared.warn("batches", CacheWarning, message)
+
+    def is_rounding(self, source: Source, argument: Any, stored: Any, single: Fresh) -> bool:
+        """Whether a sample that may have been stored from a batch differs from a single decode only by rounding."""
+        error = rounding.distance(stored, single.sample, above_floor=True)
+        if not error or single.drew:
             return not error
-        # A model in half precision may give float32. A batch of this one sample shows how much it rounds.
-        samples = self._timed(source, source.decode_many, [argument] * max(source.batch_size, 2))[0] or [single]
+        # A model in half precision may give float32, so decode the sample in a batch to see how much it rounds.
+        samples = [single.sample]
+        with contextlib.suppress(Exception):  # a companion may be a bad file
+            samples = self._timed(source, source.decode_many, source.with_companions(argument))[0] or samples
         batched = self._through_codec(Fresh(samples[0], None, None)).sample
-        return error <= _ROUNDING_MARGIN * rounding.distance(batched, single) < math.inf
+        noise = rounding.distance(batched, single.sample)
+        if noise > rounding.MOST:
+            self._stop_batches(source, batched, single.sample)
+        return noise <= rounding.MOST and error <= _ROUNDING_MARGIN * noise
 
     def _claim_repeat(self, drew: bool, is_quick: bool) -> bool:
         """Whether this process is to decode its sample again. The first few are, and the first that draws."""

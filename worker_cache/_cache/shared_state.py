@@ -73,6 +73,8 @@ class Facts:
 
     #: Whether a batch of decodes gives what single ones do. None until one has been compared.
     batches_agree: bool | None = None
+    #: Whether `warm(0)` has run a batched decoder here, such as a model on a GPU, which no worker must call.
+    is_checked_at_home: bool = False
     #: Where the marks are of large records that have passed their checksum, once there are any.
     marks_at: int = 0
 

@@ -41,6 +41,10 @@ class Source:
         """Whether stored samples may have come from `decode_many`."""
         return False
 
+    def with_companions(self, argument: Any) -> list[Any]:
+        """A batch that starts with this argument."""
+        return [argument] * max(self.batch_size, 2)
+
     def decode_many(self, arguments: list[Any]) -> list[Any] | None:
         """A sample for each argument. None if they have to be decoded singly, to see which of them may be stored."""
         raise NotImplementedError

@@ -172,7 +172,7 @@ class SpotCheck:
         if (
             unlike
             and self._source.may_batch
-            and self._decoder.is_rounding(self._source, candidate.argument, sample, first.sample)
+            and self._decoder.is_rounding(self._source, candidate.argument, sample, first)
         ):
             unlike = []
         # Code that seeds a generator draws from it too, and only a second decode tells that from randomness.

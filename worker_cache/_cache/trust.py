@@ -25,6 +25,7 @@ from worker_cache._disk.folder import FIRST_ENTRY_LOCK, Folder
 from worker_cache._errors import CacheWarning, StaleCacheWarning
 from worker_cache._identity.watch import State
 from worker_cache._store.protocol import Key
+from worker_cache._system import processes
 from worker_cache._system.calls import Calls
 
 #: Samples to compare when a run first uses a folder, and after a doubt.
@@ -154,6 +155,8 @@ class Trust:
         if not self._location.options.spot_check:
             return 0
         is_later = self._has_new_doubts(state)
+        if is_later and self._shared.facts.is_checked_at_home and processes.is_helper():
+            return 0
         matches = self._shared.facts.matches.get(_subject(folder, state), 0)
         wanted = (_LATER_CHECKS if is_later else _FIRST_CHECKS) - matches
         # One decode is kept back, to tell a mismatch from randomness. A run's first check is made whatever is left.

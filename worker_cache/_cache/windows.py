@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import mmap
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,16 +17,18 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from worker_cache._cache.shared_state import SharedState
-from worker_cache._codec import arrays
+from worker_cache._codec import arrays, images
 from worker_cache._disk import record
 from worker_cache._disk.record import Record
 from worker_cache._errors import DamageError
+from worker_cache._identity import origins
 from worker_cache._store.protocol import Extent, Key
 from worker_cache._system import files, limits, mappings
 from worker_cache._system.files import File
 
 #: Below this, copying a record costs no more than the page faults of mapping it.
 LARGE = 2 << 20
+_DEEPEST = 6
 
 
 class _Place(NamedTuple):
@@ -105,8 +108,26 @@ class Windows:
         # The address of a mapping that is gone may have been given to something else.
         return any(first <= address <= last and memory() is not None for memory, first, last in self._mappings)
 
-    def close(self) -> None:
-        """A mapping that is still referred to, from where we cannot see, must no longer follow the file."""
+    def close(self, results: list[Any]) -> None:
+        """Call this once nothing but the results can refer to a mapping."""
+        if any(memory() is not None for memory, _, _ in self._mappings):
+            self._copy_inside(results, _DEEPEST, set())
+        # A mapping that is still referred to, from where we cannot see, must no longer follow the file.
         for reference, _, _ in self._mappings:
             if (memory := reference()) is not None:
                 memory[:: mmap.PAGESIZE] += 0
+
+    def _copy_inside(self, value: Any, depth: int, seen: set[int]) -> None:
+        """For objects of any class, such as a `BatchFeature`, which cannot be rebuilt and so are changed in place."""
+        if not depth or id(value) in seen or isinstance(value, (type, ModuleType)):
+            return
+        seen.add(id(value))
+        if images.is_image(value) and value.readonly:
+            value.im, value.readonly = value.copy().im, 0
+        holder: Any = value if isinstance(value, (dict, list, tuple)) else origins.own_dict(value)
+        members: list[tuple[Any, Any]] = list(holder.items() if isinstance(holder, Mapping) else enumerate(holder))
+        for key, member in members:
+            if isinstance(holder, (dict, list)) and (copy := self.copied_out(member)) is not member:
+                holder[key] = copy
+            else:
+                self._copy_inside(member, depth - 1, seen)

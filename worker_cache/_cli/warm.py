@@ -61,6 +61,13 @@ def _dataset(target: str) -> Any:
     return dataset
 
 
+def _estimate(dataset: Any, args: argparse.Namespace) -> Any:
+    from worker_cache._datasets import estimating, jobs
+
+    setup = jobs.WorkerSetup.checked(args.workers, None, None)
+    return estimating.estimate(dataset.__cache_view__(), setup, skips_errors=args.skip_errors)
+
+
 def warm(args: argparse.Namespace) -> int:
     if args.workers is not None and args.workers < 0:
         raise Mistake(f"--workers {args.workers} must be 0 or more.")
@@ -71,8 +78,11 @@ def warm(args: argparse.Namespace) -> int:
             options = dataset.__cache_view__().cache.location.options
             if options.cache_dir is None and not args.dry_run:
                 raise Mistake(f"{args.target} has no cache_dir, so its cache would be deleted when this command ends.")
-            errors = "skip" if args.skip_errors else "raise"
-            result = dataset.estimate(args.workers) if args.dry_run else dataset.warm(args.workers, errors=errors)
+            result = (
+                _estimate(dataset, args)
+                if args.dry_run
+                else dataset.warm(args.workers, errors="skip" if args.skip_errors else "raise")
+            )
     except (Mistake, CacheError):
         raise
     except Exception as error:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from worker_cache._codec import arrays
 from worker_cache._codec.compare import unequal_leaves
 
 #: Outputs farther apart than this differ by more than rounding, whatever their precision.
-MOST = 0.1
+MOST = 0.03
 #: The error that is always put down to rounding, for values that fit each of these types.
 _FLOORS = {torch.bfloat16: 1.5e-2, torch.float16: 2e-3}
 
@@ -30,6 +31,16 @@ def distance(first: Any, second: Any, *, above_floor: bool = False) -> float:
         if not (above_floor and error <= _floor(a)):
             largest = max(largest, math.inf if math.isnan(error) else error)
     return largest
+
+
+def magnitude(sample: Any) -> float:
+    """The sum of the absolute values of the sample's arrays."""
+    if isinstance(sample, (list, tuple, dict)):
+        return sum(map(magnitude, sample.values() if isinstance(sample, dict) else sample))
+    is_numbers = arrays.is_plain(sample) or _is_floats(sample)
+    return (
+        float(abs(sample.detach().float() if isinstance(sample, torch.Tensor) else sample).sum()) if is_numbers else 0.0
+    )
 
 
 def _is_floats(value: Any) -> bool:

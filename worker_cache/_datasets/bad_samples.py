@@ -12,6 +12,7 @@ from worker_cache._errors import CacheError
 
 #: With this many failures and no sample stored, as many again are tried from all over the dataset.
 ENOUGH_TO_DOUBT = 16
+FALLBACK = "the dataset answered a failed read with None or with another sample"
 
 
 def describe(view: CacheView, index: Any, error: Exception) -> str:

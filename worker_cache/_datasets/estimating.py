@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 import time
@@ -27,11 +28,13 @@ _BRIEF_SECONDS, _FEWEST_OF_MIXED_SIZES, _ESTIMATE_SECONDS = 0.15, 128, 5.0
 _WIDE = 0.15
 
 
-def estimate(view: CacheView, setup: WorkerSetup) -> Estimate:
+def estimate(view: CacheView, setup: WorkerSetup, *, skips_errors: bool = False) -> Estimate:
     count = len(view.all_indices())
     if not count:
         return Estimate(0, 0.0)
-    sizes, seconds, failure = run_one(prove(view, setup, range(count)), setup, _measure)
+    sizes, seconds, failure = run_one(
+        prove(view, setup, range(count)), setup, functools.partial(_measure, skips_errors)
+    )
     if failure is not None:
         failure.reraise()
     size, margin = statistics.mean(sizes), _margin(sizes, count)
@@ -53,11 +56,12 @@ def _is_enough(sizes: list[float], count: int, seconds: float) -> bool:
     return len(sizes) >= _FEWEST_OF_MIXED_SIZES and _margin(sizes, count) < _WIDE * statistics.mean(sizes)
 
 
-def _measure(view: CacheView) -> tuple[list[float], float, Failure | None]:
+def _measure(skips_errors: bool, view: CacheView) -> tuple[list[float], float, Failure | None]:
     """The bytes of some samples, and the seconds for one. Nothing is stored."""
     cache, source, count = view.cache, view.source, len(view.all_indices())
     sizes: list[float] = []
     times: list[float] = []
+    failure = None
     # Steps of the golden ratio cover a sorted dataset evenly wherever they stop, and match no period in it.
     places = (
         np.arange(count) if count <= _FEWEST_SAMPLES else (np.arange(_MOST_SAMPLES) * 0.6180339887 + 0.5) % 1 * count
@@ -71,10 +75,15 @@ def _measure(view: CacheView) -> tuple[list[float], float, Failure | None]:
             except UncacheableError as error:
                 return [], 0, Failure(UncacheableError(f"{source.describe(argument)}: {error}"))
             except Exception as error:
-                return [], 0, failure_in(error, index)
+                failure = failure_in(error, index)
+                if skips_errors:
+                    continue
+                return [], 0, failure
             times.append(time.monotonic() - start)
             sizes.append(lmdb_store.footprint(len(raw)) if cache.location.options.backend == "lmdb" else len(raw) + 16)
             if _is_enough(sizes, count, sum(times)):
                 break
+    if not sizes:
+        return [], 0, failure
     # The first decode also pays for imports and for opening handles.
     return sizes, statistics.mean(times[1:] or times), None

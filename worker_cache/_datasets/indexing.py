@@ -90,6 +90,10 @@ class DatasetSource(Source):
         # `warm(batch_size=...)` may have filled the cache in an earlier run.
         return self._decode_batch is not None or "__getitems__" in self.watch.code.names
 
+    def with_companions(self, argument: Any) -> list[Any]:
+        batch, length = super().with_companions(argument), length_of(self._dataset)
+        return [(argument + step) % length for step in range(len(batch))] if length and type(argument) is int else batch
+
     def decode_many(self, arguments: list[Any]) -> list[Any] | None:
         found, objection = self.observe(self._dataset.__getitems__, list(arguments))
         if objection is not None:

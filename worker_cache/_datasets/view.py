@@ -111,7 +111,7 @@ class CacheView:
         if not windows:
             return results
         results = [placeholders.with_leaves(result, windows.copied_out) for result in results]
-        windows.close()
+        windows.close(results)
         return results if windows.were_whole() else finished(None)
 
     @property

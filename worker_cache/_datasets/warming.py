@@ -88,6 +88,10 @@ def warm(
     # The check comes first, because it may move the dataset to another folder.
     if not settled and has_entries and not run_one(view, setup, settle):
         return {}
+    batch_size = manner.batch_size or view.source.batch_size
+    if not setup.count and (manner.batch_size or options.decode_batch):
+        with cache.shared.editing() as facts:
+            facts.is_checked_at_home = True
     todo = wanted if view.source.files is not None else view.missing(wanted, cache.contents())
     # One bar for each machine: every rank walks all of the missing samples, whoever decodes them.
     quiet = not progress or not processes.is_first_on_its_node()
@@ -106,9 +110,12 @@ def warm(
         JobPool(view, setup) as pool,
     ):
         bar.set_postfix_str(format_size(size_of(cache.location.path)))
-        batch_size = manner.batch_size or view.source.batch_size
         filling = _Filling(pool, bar, view, manner, max(setup.count, 1), batch_size, is_hopeful=bool(has_entries))
-        return filling.run(todo)
+        failed = filling.run(todo)
+    warned = cache.shared.facts.warned
+    if manner.skips_errors and "fallback" in warned and warned.isdisjoint(("full", "failed", "changed")):
+        return {**dict.fromkeys(map(plain_index, view.missing(todo, cache.contents())), bad_samples.FALLBACK), **failed}
+    return failed
 
 
 @dataclasses.dataclass

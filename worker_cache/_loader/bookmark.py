@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from worker_cache._datasets import seeds
 from worker_cache._datasets.indexing import length_of
 from worker_cache._loader.draws import States, samplers_of
+from worker_cache._loader.epochs import counters_of, numbers
 
 _VERSION_KEY, _VERSION = "worker_cache", 1
 #: The moments at which an epoch's order may be decided: the call of `iter` on the loader, that on the sampler, and
@@ -32,8 +33,9 @@ class Bookmark:
     follows_an_epoch: bool = False
     #: For each moment, the states of the generators just before it.
     moments: dict[str, States] = dataclasses.field(default_factory=dict)
-    #: The `epoch` of each sampler that has one.
+    #: The samplers' epoch numbers when the epoch began, and those that the loop had announced when this was saved.
     sampler_epochs: list[int] = dataclasses.field(default_factory=list)
+    announced_epochs: list[int] = dataclasses.field(default_factory=list)
     #: A digest of the indices of the last batch received, which shows whether the sampler has repeated itself.
     last_batch: str = ""
     is_in_order: bool = True
@@ -45,8 +47,7 @@ class Bookmark:
 
     @classmethod
     def at_the_start(cls, loader: DataLoader[Any]) -> Bookmark:
-        epochs = [sampler.epoch for sampler in samplers_with_epochs(loader)]
-        return cls(sizes_of(loader), seeds.rank(), sampler_epochs=epochs)
+        return cls(sizes_of(loader), seeds.rank(), sampler_epochs=numbers(counters_of(loader)))
 
     def as_dict(self) -> dict[str, Any]:
         return {_VERSION_KEY: _VERSION, **dataclasses.asdict(self)}
@@ -67,10 +68,6 @@ class Bookmark:
             if self.sizes[name] != own:
                 return f"the state was saved with a {name} of {self.sizes[name]}, and this loader has {own}"
         return None
-
-
-def samplers_with_epochs(loader: DataLoader[Any]) -> list[Any]:
-    return [sampler for sampler in samplers_of(loader) if type(getattr(sampler, "epoch", None)) is int]
 
 
 def sizes_of(loader: DataLoader[Any]) -> dict[str, int | None]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch.utils.data
 
 from worker_cache._datasets.caches import caches_of
-from worker_cache._loader import resuming
+from worker_cache._loader import epochs, resuming
 from worker_cache._loader.iterator import BatchIterator, History, new_meter
 from worker_cache._loader.stats import LoaderStats
 from worker_cache._system import processes, support
@@ -59,5 +59,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
 
 def _history_of(loader: DataLoader[Any]) -> History:
+    epochs.listen_for_announcements(loader)
     history: History = vars(loader).setdefault("_history", History())
     return history

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from worker_cache._datasets.caches import Caches, caches_of
 from worker_cache._datasets.iterable import CachedIterableDataset
-from worker_cache._loader import obstacles, resuming, stream_resume
-from worker_cache._loader.bookmark import Bookmark, samplers_with_epochs
+from worker_cache._loader import epochs, obstacles, resuming, stream_resume
+from worker_cache._loader.bookmark import Bookmark
 from worker_cache._loader.dataset_source import DatasetSource
 from worker_cache._loader.gathering import CacheSource
 from worker_cache._loader.order import Order
@@ -92,7 +92,7 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
         self._meter.note_wait(start)
 
     def _current_sampler_epochs(self) -> list[int]:
-        return [sampler.epoch for sampler in samplers_with_epochs(self._loader) if hasattr(sampler, "set_epoch")]
+        return epochs.numbers(epochs.announced_counters(self._loader))
 
     def _start(self) -> None:
         if self._cache is None:
@@ -128,8 +128,9 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
             raise
         finally:
             self._meter.note_wait(start)
-            if self._history.order is self._order:
-                self._history.bookmark = None
+            # The iterator that the loop last took a batch from counts, unless a state has been loaded since.
+            if is_resuming or self._history.bookmark is None:
+                self._history.bookmark, self._history.order, self._history.meter = None, self._order, self._meter
         self._order.receive()
         self._meter.batches += 1
         return batch

@@ -21,7 +21,8 @@ from worker_cache._datasets import seeds
 from worker_cache._datasets.indexing import length_of
 from worker_cache._errors import CacheWarning
 from worker_cache._identity import generators
-from worker_cache._loader.bookmark import EPOCH, FIRST_DRAW, START, Bookmark, samplers_with_epochs
+from worker_cache._loader import epochs
+from worker_cache._loader.bookmark import EPOCH, FIRST_DRAW, START, Bookmark
 from worker_cache._loader.draws import TORCH, Generators, PrivateStates, States, samplers_of
 
 Indices = list[Any] | NDArray[np.int64]
@@ -55,7 +56,8 @@ class Order:
         self._loader, self._for_gathering = loader, for_gathering
         self._sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._generators = Generators(loader)
-        self._distributed = next((each for each in samplers_of(loader) if isinstance(each, DistributedSampler)), None)
+        shufflers = (each for each in samplers_of(loader) if isinstance(each, DistributedSampler) and each.shuffle)
+        self._distributed = next(shufflers, None)
         self.is_distributed = self._distributed is not None
         #: Counts epochs where the generators need not differ between them: those of this iterator, or of all ranks.
         self.epochs: int = earlier.epochs if earlier is not None and self.is_distributed else 0
@@ -127,14 +129,14 @@ class Order:
         self._mark.moments[name] = {name: state for name, state in before.items() if state != after[name]}
 
     def restart(self) -> None:
-        samplers = samplers_with_epochs(self._loader)
+        counters = epochs.counters_of(self._loader)
         # A sampler may count its epochs itself, and torch starts it twice.
         if self._resumed is not None and self._resumed.position:
-            for sampler, epoch in zip(samplers, self._resumed.sampler_epochs, strict=False):
-                sampler.epoch = epoch
-        self._mark.sampler_epochs = [sampler.epoch for sampler in samplers]
+            for counter, epoch in zip(counters, self._resumed.sampler_epochs, strict=False):
+                counter.set(epoch)
+        self._mark.sampler_epochs = epochs.numbers(counters)
         with self._moment(START):
-            started = iter(self._sampler)
+            started = _only_advancing(iter(self._sampler))
         self._undrawn = self._drawing(_as_lists_or_arrays(self._sampler, started) if self._for_gathering else started)
         self._drawn.clear()
         self._on_their_way.clear()
@@ -234,6 +236,13 @@ class _Feed:
             indices = SeededIndices(indices)
             indices.seed = seed
         return indices
+
+
+def _only_advancing(started: Iterator[Any]) -> Iterator[Any]:
+    """A sampler that is its own iterator starts again at each `iter`, which any `for` loop would call."""
+    with contextlib.suppress(StopIteration):
+        while True:
+            yield next(started)
 
 
 def _as_lists_or_arrays(batch_sampler: Any, started: Iterator[Any]) -> Iterator[Indices]:

@@ -12,6 +12,7 @@ from worker_cache._datasets import seeds
 from worker_cache._datasets.iterable import CachedIterableDataset
 from worker_cache._errors import CacheWarning
 from worker_cache._loader import bookmark as bookmarks
+from worker_cache._loader import epochs
 from worker_cache._loader.bookmark import Bookmark
 from worker_cache._loader.draws import TORCH, Generators, samplers_of
 from worker_cache._loader.order import Order
@@ -31,6 +32,7 @@ def bookmark_of(loader: DataLoader[Any], order: Order | None) -> Bookmark:
             mark.epochs = order.epochs
         elif order is not None and order.is_distributed:
             mark.epochs = order.epochs
+    mark.announced_epochs = epochs.numbers(epochs.announced_counters(loader))
     if isinstance(loader.dataset, CachedIterableDataset):
         workers = loader.num_workers if order is None else order.workers
         mark.stream = {"workers": workers, **dataclasses.asdict(loader.dataset.__cursor__(workers))}
@@ -45,9 +47,12 @@ def accepted(loader: DataLoader[Any], state: Any) -> Bookmark | None:
             raise ValueError(f"cannot resume, because {difference}. Make them equal, or leave the state out.")
         warn(f"The loader's state is not used, because {difference}. Its epoch had ended, so nothing is lost.")
         return None
-    for sampler, epoch in zip(bookmarks.samplers_with_epochs(loader), mark.sampler_epochs, strict=False):
-        if mark.position or sampler.epoch < epoch:
-            sampler.epoch = epoch
+    for counter, epoch in zip(epochs.counters_of(loader), mark.sampler_epochs, strict=False):
+        if mark.position or not counter.is_announced or counter.get() < epoch:
+            counter.set(epoch)
+    for counter, epoch in zip(epochs.announced_counters(loader), mark.announced_epochs, strict=False):
+        if mark.position or counter.get() < epoch:
+            counter.set(epoch)
     if mark.rank != seeds.rank():
         _adapt_to_this_rank(loader, mark)
     if mark.position and not mark.is_in_order:
@@ -57,7 +62,7 @@ def accepted(loader: DataLoader[Any], state: Any) -> Bookmark | None:
 
 def _adapt_to_this_rank(loader: DataLoader[Any], mark: Bookmark) -> None:
     """A checkpoint holds one rank's state. A sampler that deals samples to ranks draws alike on all of them."""
-    deals = any(hasattr(each, "num_replicas") or hasattr(each, "set_epoch") for each in samplers_of(loader))
+    deals = any(hasattr(each, "num_replicas") or epochs.has_set_epoch(each) for each in samplers_of(loader))
     drew = mark.moments.get(bookmarks.START) or mark.moments.get(bookmarks.FIRST_DRAW)
     if not deals and not isinstance(loader.dataset, IterableDataset):
         mark.moments.clear()
@@ -73,8 +78,8 @@ def _adapt_to_this_rank(loader: DataLoader[Any], mark: Bookmark) -> None:
 
 def is_overtaken(loader: DataLoader[Any], mark: Bookmark) -> bool:
     """Whether the program has since set a later epoch, as after one that it ended early."""
-    pairs = zip(bookmarks.samplers_with_epochs(loader), mark.sampler_epochs, strict=False)
-    return mark.position > 0 and any(sampler.epoch > epoch for sampler, epoch in pairs)
+    pairs = zip(epochs.announced_counters(loader), mark.announced_epochs, strict=False)
+    return mark.position > 0 and any(counter.get() > epoch for counter, epoch in pairs)
 
 
 def warn(message: str) -> None:
