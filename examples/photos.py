@@ -46,7 +46,8 @@ def seconds_for(loader: torch.utils.data.DataLoader) -> float:
 
 def drop_bad_files(photos: ImageFolder, cache_dir: Path) -> None:
     """Name the files that do not decode, and take them out of the dataset."""
-    with CachedDataset(photos, cache_dir, source_files=lambda index: photos.samples[index][0]) as trial:
+    paths = [path for path, _ in photos.samples]
+    with CachedDataset(photos, cache_dir, source_files=paths.__getitem__) as trial:
         failed = trial.warm(errors="skip", progress=False).failed
         trial.clear()
     for text in failed.values():

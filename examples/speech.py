@@ -60,6 +60,11 @@ class Utterances(Dataset[Batch]):
         }
 
 
+def cut_key(cut: Cut) -> tuple[str, float, float]:
+    """Whatever changes the features. The whole cut would do, but holds its rank, so ranks would not share entries."""
+    return cut.id, cut.start, cut.duration
+
+
 def bucketing(cuts: CutSet) -> DynamicBucketingSampler:
     return DynamicBucketingSampler(cuts, max_duration=60, num_buckets=4, shuffle=True)
 
@@ -79,9 +84,7 @@ def check(passed: bool, claim: str) -> None:
 
 
 def main() -> None:
-    # The whole cut would do as a key, but the sampler writes its rank into it, so ranks would not share entries.
-    # What `key` returns must cover whatever changes the features.
-    features = cached(key=lambda cut: (cut.id, cut.start, cut.duration))(filter_banks)
+    features = cached(key=cut_key)(filter_banks)
     with tempfile.TemporaryDirectory() as folder:
         cuts = write_cuts(Path(folder))
         ids = sorted(cuts.ids)

@@ -9,7 +9,7 @@ import av
 import numpy as np
 import pytest
 import torch
-from support import LOADERS, cache_warnings
+from support import LOADERS, cache_warnings, python
 
 from worker_cache import CachedDataset, CachedIterableDataset, DataLoader, cached
 
@@ -63,6 +63,21 @@ def test_also_with_our_loader_alone_and_under_cached(pack):
 
     batches = torch.utils.data.DataLoader(Cached(pack, "rb"), 4, num_workers=3)
     assert torch.cat(list(batches)).tolist() == list(range(LENGTH))
+
+
+def test_cached_alone_gives_workers_their_own_offset_before_its_first_call(pack, tmp_path):
+    source = """
+        import os, sys, torch
+        from worker_cache import cached
+        file = open(sys.argv[1], "rb", buffering=0)
+        read = cached(lambda: file.read(4))
+        if not os.fork():
+            read()
+            os._exit(0)
+        os.wait()
+        print(file.tell())
+    """
+    assert python(tmp_path, source, pack).stdout.strip() == "0"
 
 
 class Clip:

@@ -316,7 +316,8 @@ LIGHTNING = """
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, callbacks=saving, **quiet)
     loader = DataLoader(CachedDataset(list(range(40)), "cache"), batch_size=4, shuffle=True, num_workers=1)
-    trainer.fit(Model(), loader, ckpt_path=checkpoint)
+    if __name__ == "__main__":
+        trainer.fit(Model(), loader, ckpt_path=checkpoint)
 """
 
 

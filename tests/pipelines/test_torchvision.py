@@ -212,6 +212,7 @@ def test_other_live_steps_keep_the_cache_and_other_cached_steps_do_not(photos, c
     again = CachedDataset(ImageFolder(photos, classic(size=8)), cache_dir)
     assert_as_uncached(again)
     assert again.path == first.path and again.stats().misses == 0
+    again.close()
     with pytest.warns(StaleCacheWarning):
         assert filled(ImageFolder(photos, classic(resize=20)), cache_dir).path != first.path
 

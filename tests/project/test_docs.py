@@ -10,7 +10,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 #: What the snippets leave to the reader.
 PRELUDE = """
-import warnings, torch, worker_cache
+import multiprocessing, warnings, torch, worker_cache
+multiprocessing.set_start_method("fork")  # or else the snippets would need a guard for __main__
 from pathlib import Path
 warnings.simplefilter("error", worker_cache.CacheWarning)
 

@@ -62,8 +62,9 @@ def test_the_built_wheel_runs_the_main_job(tmp_path):
     script = """
         import worker_cache
         dataset = worker_cache.CachedDataset(list(range(8)), "cache")
-        dataset.warm(2)
-        print(worker_cache.__file__, next(iter(worker_cache.DataLoader(dataset, 8, num_workers=2))).sum().item())
+        dataset.warm(2, multiprocessing_context="fork")
+        loader = worker_cache.DataLoader(dataset, 8, num_workers=2, multiprocessing_context="fork")
+        print(worker_cache.__file__, next(iter(loader)).sum().item())
     """
     output = python(tmp_path, script, PYTHONPATH=str(tmp_path / "site")).stdout.split()
     assert output == [str(tmp_path / "site/worker_cache/__init__.py"), "28"]

@@ -60,12 +60,15 @@ class Location:
         if self.options.cache_dir is None and not processes.is_helper():
             self._lease = temporary.Lease(self.root)
 
-    def establish(self) -> None:
-        """Open the cache for the first time, and tell the user what they should know about it."""
+    def establish(self, code: object) -> None:
+        """Open the cache for the first time, and tell the user what they should know about it.
+
+        `code` is the dataset's class, or the function.
+        """
         options = self.options
         if options.read_only and not self._numbers_on_disk():
             raise CacheError(new_caches.why_no_match(self.root, self.manifest))
-        wrapping = self._wrapping = new_caches.Wrapping(self.root, self.manifest)
+        wrapping = self._wrapping = new_caches.Wrapping(self.root, self.manifest, code)
         variants = self.variants()
         with self.shared.editing() as facts:
             facts.variants.setdefault((self.manifest.identity, 0), variants[0] if variants else 0)

@@ -9,22 +9,22 @@ from worker_cache._disk import folder as folders
 from worker_cache._disk.manifest import Manifest
 
 #: The parts of an identity in which the shards of one dataset differ.
-_DATA_PARTS = ("attribute ", "contents", "length", "fingerprint")
-#: By folder and name, the manifest of the latest wrapper that is still open.
-_latest: weakref.WeakValueDictionary[tuple[Path, str], Wrapping] = weakref.WeakValueDictionary()
+_DATA_PARTS = ("attribute ", "contents", "length", "fingerprint", "cached steps")
+#: By folder and the `id` of its class, the latest wrapper that is still open.
+_latest: weakref.WeakValueDictionary[tuple[Path, int], Wrapping] = weakref.WeakValueDictionary()
 
 
 class Wrapping:
     """Keep this for as long as the wrapper is open."""
 
-    def __init__(self, root: Path, manifest: Manifest) -> None:
-        earlier = _latest.get((root, manifest.name))
-        self.manifest = manifest
+    def __init__(self, root: Path, manifest: Manifest, code: object) -> None:
+        earlier = _latest.get((root, id(code)))
+        self.manifest, self._code = manifest, code
         #: Whether this process has a dataset open that differs only in its data, as another shard or split does.
         self.has_a_sibling: bool = earlier is not None and all(
             phrase.startswith(_DATA_PARTS) for phrase in manifest.differences(earlier.manifest)
         )
-        _latest[root, manifest.name] = self
+        _latest[root, id(code)] = self
 
 
 def nearest(root: Path, manifest: Manifest, *, same_name: bool) -> tuple[Path, Manifest] | None:

@@ -8,8 +8,10 @@ from typing import Protocol
 from worker_cache._system import limits
 from worker_cache._system.forks import registry_lock
 
-#: An open cache takes up to five descriptors. The other three are left to the program.
-_DESCRIPTORS_FOR_EACH, _SPARE, _FEWEST = 8, 32, 4
+#: Caches are closed once the process uses this share of its limit. The rest is left to the program and its workers.
+_SHARE = 0.6
+#: So many stay open whatever else the process holds.
+_FEWEST = 4
 
 
 class Holder(Protocol):
@@ -22,12 +24,16 @@ _holders: weakref.WeakValueDictionary[int, Holder] = weakref.WeakValueDictionary
 
 
 def make_room_for(holder: Holder) -> None:
-    most = max((limits.file_limits()[0] - _SPARE) // _DESCRIPTORS_FOR_EACH, _FEWEST)
+    close_down_to(int(_SHARE * limits.file_limits()[0]))
     with registry_lock:
         _holders.pop(id(holder), None)
-        # Under a shuffle over many shards, the oldest is as good a choice as any.
-        oldest = [_holders.pop(key, None) for key in list(_holders)[: max(len(_holders) + 1 - most, 0)]]
         _holders[id(holder)] = holder
-    for each in oldest:
-        if each is not None:
-            each.let_go()
+
+
+def close_down_to(descriptors: int) -> None:
+    """Under a shuffle over many shards, the one that was opened first is as good a choice as any."""
+    while len(_holders) > _FEWEST and limits.open_files() > descriptors:
+        with registry_lock:
+            oldest = _holders.pop(next(iter(_holders), 0), None)
+        if oldest is not None:
+            oldest.let_go()

@@ -29,7 +29,7 @@ from worker_cache._errors import CacheError
 from worker_cache._identity import keys
 from worker_cache._identity.parts import function_parts, instance_parts
 from worker_cache._identity.watch import Watch
-from worker_cache._system import processes, support
+from worker_cache._system import offsets, processes, support
 from worker_cache._system.forks import ForkAware
 from worker_cache._system.shared_blocks import BlockAddress
 
@@ -84,6 +84,8 @@ class CachedFunction(ForkAware, Generic[R]):
         self._sources: dict[int, _CallSource] = {}
         self._cache: Cache | None = None
         self._code_watch: Watch | None = None
+        # From now on, because the first call may well be made in a forked worker.
+        self._offsets = offsets.separate_offsets()
         # A spawned worker runs the decorator again, and finds the parent's run and temporary folder by this label.
         code = getattr(inspect.unwrap(function), "__code__", None)
         place = code and (Path(code.co_filename).name, code.co_firstlineno)
@@ -107,7 +109,7 @@ class CachedFunction(ForkAware, Generic[R]):
                 self._code_watch = Watch(_unbound(self._function))
                 manifest = manifest_for("function", self._name, None, options, self._code_watch, self._parts)
                 location = Location(options, manifest, self._shared, self._root)
-                location.establish()
+                location.establish(self._function)
                 self._cache = Cache(location)
             return self._cache
 

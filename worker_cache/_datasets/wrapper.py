@@ -15,7 +15,7 @@ from worker_cache._cache.stats import CacheStats
 from worker_cache._datasets import old_pickles, uncached
 from worker_cache._datasets.forwarding import forwarded
 from worker_cache._datasets.identities import manifest_for
-from worker_cache._datasets.indexing import length_of
+from worker_cache._datasets.indexing import length_of, unwrap_subsets
 from worker_cache._disk.manifest import Manifest
 from worker_cache._errors import CacheWarning
 from worker_cache._identity.parts import dataset_parts
@@ -85,7 +85,7 @@ class Wrapper:
         return manifest_for(kind, type(dataset).__name__, length, options, source.watch, find_parts)
 
     def _open(self, source: Source, location: Location) -> None:
-        location.establish()
+        location.establish(type(unwrap_subsets(self.dataset)[1]))
         vars(self).update(_cache=Cache(location), _source=source)
 
     def _catch_up(self) -> None:

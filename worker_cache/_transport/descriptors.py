@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 
+from worker_cache._cache import open_folders
 from worker_cache._errors import LoaderError
 from worker_cache._system import limits
 
@@ -23,6 +24,7 @@ def ensure_room_for(workers: int) -> None:
     if limits.open_files() + own <= soft:
         return
     gc.collect()  # an abandoned iterator may be waiting in a cycle
+    open_folders.close_down_to(hard - own)
     already = limits.open_files()
     if already + own <= hard:
         limits.raise_file_limit(already + own + _SPARE)
