@@ -1,4 +1,4 @@
-"""Keys in, checked records out. Whatever is served from a cache, in any form, is read through `Fetcher.fetch`."""
+"""Keys in, checked records out. Whatever is served from one cache, in any form, is read through a `Fetcher`."""
 
 from __future__ import annotations
 
@@ -166,12 +166,6 @@ class Fetcher:
         sizes = [each.size for each in fetched.records if each is not None]
         self._may_hold_large_records = max(sizes) >= LARGE if sizes else self._may_hold_large_records
         return fetched
-
-    def checked_before(self, keys: Positions) -> tuple[Hashable, Checked] | None:
-        """Where these records lie in the mapped file, and the revision of it in which they passed their checksum."""
-        known = self._checksummed
-        checked = None if known is None else known.find(keys)
-        return None if known is None or checked is None else (known.revision, checked)
 
     def read_ahead(self, keys: Sequence[Key]) -> bool:
         """Ask the disk for records that some process is about to fetch. Returns whether any had to be read."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
+import sys
 from collections.abc import Callable, Container, Sequence
 from typing import Any, Protocol
 
@@ -51,6 +52,8 @@ class MappedBodies:
     def column(self, start: int, size: int) -> arrays.Bytes:
         # Row i of these views starts at byte i, so indexing one copies every sample in one step.
         count = len(self._data) - start - size + 1
+        if count * size > sys.maxsize:  # NumPy refuses such a view, though it takes no memory
+            return np.stack([self._data[offset + start :][:size] for offset in self._offsets.tolist()])
         if 0 < size * len(self._offsets) < _BRIEF_COPY:
             items: arrays.Bytes = np.ndarray(count, _item(size), self._data, start, (1,))
             return items[self._offsets]

@@ -223,7 +223,7 @@ class LmdbStore(ForkAware):
 
         def extent(value: Buffer) -> Extent | None:
             # A large value has pages of its own, of which the first begins with its number.
-            if len(value) <= page_size:
+            if len(value) <= page_size // 2:
                 return None
             address = np.frombuffer(value, np.uint8).ctypes.data
             header_size = address % _SMALLEST_PAGE

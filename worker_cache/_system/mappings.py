@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import mmap
 import os
 import types
@@ -13,8 +12,6 @@ from numpy.typing import NDArray
 
 from worker_cache._system import libc
 from worker_cache._system.files import File
-
-LOWEST_ADDRESS = 4096
 
 
 class _Mapping:
@@ -62,8 +59,11 @@ def map_private(file: File, offset: int, size: int) -> NDArray[np.uint8]:
     return np.asarray(_Mapping(address, skipped + size, only_in=None))[skipped:]
 
 
-@functools.cache
-def address_space() -> NDArray[np.uint8]:
-    """All memory from `LOWEST_ADDRESS` up, to index several mappings at once. Never read it anywhere else."""
-    interface = {"data": (LOWEST_ADDRESS, True), "shape": (1 << 56,), "typestr": "|u1"}
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+def span_of(parts: list[NDArray[np.uint8]]) -> tuple[int, NDArray[np.uint8]]:
+    """An address, and an array from there over all of these mappings, which it keeps alive. Never read its gaps."""
+    if not parts:
+        return 0, np.empty(0, np.uint8)
+    start = min(part.ctypes.data for part in parts)
+    size = max(part.ctypes.data + len(part) for part in parts) - start
+    interface = {"data": (start, True), "shape": (size,), "typestr": "|u1"}
+    return start, np.asarray(types.SimpleNamespace(__array_interface__=interface, parts=parts))
