@@ -31,9 +31,9 @@ soak: .venv-dev/ready
 
 # One after the other, even under -j: they must not share the machine.
 bench:
-	$(MAKE) bench-recipes
 	$(MAKE) bench-peers
 	$(MAKE) bench-own
+	$(MAKE) bench-recipes
 
 # FFCV builds only with a C++ compiler, pkg-config and the headers of OpenCV and libturbojpeg.
 bench-recipes: .venv-bench/ready

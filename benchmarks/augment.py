@@ -54,7 +54,7 @@ def main() -> None:
         if not all(torch.equal(first, firsts[0]) for first in firsts):
             raise SystemExit("the loaders gave different batches")
         contestants = {label: functools.partial(consume, loader) for label, loader in loaders.items()}
-        report(f"{length:,} of {name}, batch {batch_size}, 2 re-created workers", race(contestants, 15), length)
+        report(f"{length:,} of {name}, batch {batch_size}, 2 re-created workers", race(contestants, 9), length)
 
 
 if __name__ == "__main__":
