@@ -16,7 +16,7 @@ test-versions:
 	$(MAKE) test-on-3.14
 
 test-on-%:
-	test -d build/python$* || micromamba create -y -p build/python$* -c conda-forge python=$* pip
+	test -d build/python$* || micromamba create -y -p $(CURDIR)/build/python$* -c conda-forge python=$* pip
 	build/python$*/bin/python -m pip install $(TORCH) -e ".[dev]"
 	build/python$*/bin/python -m pytest -q -n 2 $(ARGS)
 
