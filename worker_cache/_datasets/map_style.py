@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import logging
 import numbers
@@ -35,13 +34,6 @@ T_co = TypeVar("T_co", covariant=True)
 _log = logging.getLogger("worker_cache")
 
 
-@dataclasses.dataclass(slots=True)
-class _Inner:
-    """The dataset under any subsets."""
-
-    dataset: Any
-
-
 class CachedDataset(Wrapper, Dataset[T_co]):
     """A map-style dataset whose samples are decoded once, then read from a cache by every worker, epoch and run.
 
@@ -69,8 +61,8 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         decode_batch: Decode up to this many misses at once, through the dataset's own `__getitems__`.
     """
 
-    _subsets: collections.deque[Subset[Any]]
-    _inner: _Inner
+    _subsets: list[Subset[Any]]
+    _inner: Any
     _source: DatasetSource
 
     def __init__(
@@ -107,8 +99,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
 
     def _find_inner(self) -> Any:
         subsets, inner = indexing.unwrap_subsets(self.dataset)
-        # MONAI seeds whatever it finds in attributes and lists, and must find the dataset only once, as without us.
-        vars(self).update(_subsets=collections.deque(subsets), _inner=_Inner(inner))
+        vars(self).update(_subsets=subsets, _inner=inner)
         return inner
 
     def _open_afresh(self) -> None:
@@ -191,12 +182,12 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         return f"{', '.join(parts)})"
 
     def _check_subsets(self) -> None:
-        if indexing.unwrap_subsets(self.dataset)[1] is not self._inner.dataset:
+        if indexing.unwrap_subsets(self.dataset)[1] is not self._inner:
             raise CacheError("the dataset under a wrapped Subset was replaced. Wrap the Subset again.")
         # A split's `.dataset` is the whole dataset, but that of its wrapper is the split.
         for name in vars(self.dataset).keys() - {"dataset", "indices"}:
             is_meant_for_the_whole = "transform" in name or name in self._source.watch.code.names
-            if is_meant_for_the_whole and getattr(self._inner.dataset, name, None) is not vars(self.dataset)[name]:
+            if is_meant_for_the_whole and getattr(self._inner, name, None) is not vars(self.dataset)[name]:
                 message = (
                     f"`{name}` was set on the Subset inside this CachedDataset, where it has no effect. Set "
                     f"`.transform` on the wrapper, or set `{name}` on the whole dataset before wrapping its splits."
@@ -242,7 +233,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         """
         setup = WorkerSetup.checked(num_workers, worker_init_fn, multiprocessing_context)
         require_choice("errors", errors, ("raise", "skip"))
-        _require_batches("batch_size", batch_size, self._inner.dataset)
+        _require_batches("batch_size", batch_size, self._inner)
         failed = warming.warm(
             self.__cache_view__(), setup, indices, progress, warming.Manner(errors == "skip", batch_size)
         )

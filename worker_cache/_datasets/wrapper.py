@@ -37,7 +37,7 @@ class Wrapper:
     """Attributes that the wrapper does not define are read from, and set on, the wrapped dataset.
 
     A wrapper can be part of another dataset's identity, which then holds the names of its classes and attributes.
-    Adding or renaming an attribute here or in a subclass would orphan such caches.
+    Adding, renaming or retyping an attribute here or in a subclass would orphan such caches.
     """
 
     dataset: Any
