@@ -17,7 +17,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
 
 
 @functools.cache
-def _function(name: str) -> Any:
+def function(name: str) -> Any:
     function = getattr(ctypes.CDLL(None, use_errno=True), name)
     function.argtypes = _ARGUMENTS[name]
     function.restype = ctypes.c_long if name == "mmap" else _NUMBER
@@ -26,7 +26,7 @@ def _function(name: str) -> Any:
 
 def call(name: str, *arguments: object) -> int:
     """Call a function, and raise OSError if it fails."""
-    result: int = _function(name)(*arguments)
+    result: int = function(name)(*arguments)
     if result == -1:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))

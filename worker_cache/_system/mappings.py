@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
+import operator
 import os
 import types
-import weakref
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,14 +19,18 @@ from worker_cache._system.files import File
 class _Mapping:
     """Owns mapped memory, which NumPy keeps alive for as long as an array views it."""
 
+    # An attribute, and no method: a Ctrl-C that strikes in Python code of a finalizer is dropped.
+    __del__ = property(operator.attrgetter("_unmap"))
+
     def __init__(self, address: int, size: int, only_in: int | None, *, read_only: bool = False) -> None:
-        weakref.finalize(self, _unmap, address, size, only_in).atexit = False
+        unmap = functools.partial(libc.function("munmap"), address, size)
+        self._unmap = unmap if only_in is None else functools.partial(_only_in, only_in, os.getpid, unmap)
         self.__array_interface__ = {"data": (address, read_only), "shape": (size,), "typestr": "|u1"}
 
 
-def _unmap(address: int, size: int, only_in: int | None) -> None:
-    if only_in in (None, os.getpid()):
-        libc.call("munmap", address, size)
+def _only_in(pid: int, getpid: Callable[[], int], action: Callable[[], object]) -> None:
+    if getpid() == pid:
+        action()
 
 
 def map_shared(file: File, size: int) -> NDArray[np.uint8]:
