@@ -1,6 +1,8 @@
 """`loader.stats()`, and the routes that a ConcatDataset takes."""
 
+import gc
 import time
+import weakref
 
 import pytest
 import torch
@@ -137,3 +139,15 @@ def test_checked_members_are_read_without_their_stores(backend, compression, mon
     monkeypatch.setattr(JointFetcher, "_part_by_part", None)
     assert_same(list(loader), list(TorchLoader(ConcatDataset(sources), 4)))
     assert loader.stats().route == "gather"
+
+
+def test_a_loader_that_is_dropped_in_mid_epoch_lets_go_of_its_dataset_at_once():
+    dataset = filled(Images())
+    reference = weakref.ref(dataset)
+    gc.disable()
+    try:
+        next(iter(DataLoader(dataset, 4)))
+        del dataset
+        assert reference() is None
+    finally:
+        gc.enable()

@@ -63,6 +63,7 @@ class Order:
         self.epochs: int = earlier.epochs if earlier is not None and self.is_distributed else 0
         self._private: PrivateStates | None = None if earlier is None else earlier._private
         self._undrawn: Iterator[Any] = iter(())
+        self._awaits_first_draw = False
         self._drawn: collections.deque[Any] = collections.deque()
         #: Batches that have been taken and not yet received, and the last one that has been received.
         self._on_their_way: collections.deque[Any] = collections.deque()
@@ -137,23 +138,18 @@ class Order:
         self._mark.sampler_epochs = epochs.numbers(counters)
         with self._moment(START):
             started = _only_advancing(iter(self._sampler))
-        self._undrawn = self._drawing(_as_lists_or_arrays(self._sampler, started) if self._for_gathering else started)
+        self._undrawn = _as_lists_or_arrays(self._sampler, started) if self._for_gathering else started
+        self._awaits_first_draw = True
         self._drawn.clear()
         self._on_their_way.clear()
 
-    def _drawing(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _draw_first(self) -> None:
+        self._awaits_first_draw = False
         with self._moment(FIRST_DRAW):
-            first = list(itertools.islice(batches, 1))
-        batches = itertools.chain(first, batches)
+            first = list(itertools.islice(self._undrawn, 1))
+        self._undrawn = itertools.chain(first, self._undrawn)
         if self._resumed is not None and self._resumed.position:
-            self._skip(batches, self._resumed)
-        while self._private is not None:
-            with self._aside():
-                batch = list(itertools.islice(batches, 1))
-            if not batch:
-                return
-            yield batch[0]
-        yield from batches
+            self._skip(self._undrawn, self._resumed)
 
     def _skip(self, batches: Iterator[Any], resumed: Bookmark) -> None:
         with self._aside():
@@ -202,12 +198,18 @@ class Order:
 
     def upcoming(self, count: int) -> collections.deque[Indices]:
         """Draw until `count` batches wait to be taken, or the sampler ends. Returns those that wait."""
-        self._drawn.extend(itertools.islice(self._undrawn, max(count - len(self._drawn), 0)))
+        if count > len(self._drawn):
+            if self._awaits_first_draw:
+                self._draw_first()
+            with self._aside():
+                self._drawn.extend(itertools.islice(self._undrawn, count - len(self._drawn)))
         return self._drawn
 
     def take(self) -> Any:
         """Raises StopIteration at the end of the epoch."""
-        indices = self._drawn.popleft() if self._drawn else next(self._undrawn)
+        if not self.upcoming(1):
+            raise StopIteration
+        indices = self._drawn.popleft()
         self._taken += 1
         self._on_their_way.append(indices)
         return indices
