@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 from support import ROOT, python
 
-RELEASES = {"0.1.0": "031767b"}
+#: The commit of each release, and the programs that it can run beyond the first release's.
+RELEASES = {"0.1.0": ("031767b", []), "0.2.0": ("cf24198", ["program_0_2"])}
 #: The most decodes that the checks may add to a run.
 CHECKS = 16
+
+pytestmark = pytest.mark.timeout(400)
 
 
 def install(commit, folder):
@@ -26,41 +29,19 @@ def install(commit, folder):
     return site
 
 
-def run_program(folder, site):
-    """What each cache cost, and the folders that exist afterwards."""
-    program = Path(__file__).with_name("program.py").read_text()
-    report = json.loads(python(folder, program, PYTHONPATH=str(site), WORKER_CACHE_RESERVE="0").stdout)
+def run_programs(folder, site, later_programs):
+    """What each cache cost, the other results, and the folders that exist afterwards."""
+    for name in later_programs:
+        shutil.copy(Path(__file__).with_name(f"{name}.py"), folder)
+    program = Path(__file__).with_name("program_0_1.py").read_text()
+    report = json.loads(python(folder, program, *later_programs, PYTHONPATH=str(site), WORKER_CACHE_RESERVE="0").stdout)
     assert Path(report["package"]).is_relative_to(site)
-    return report["caches"], sorted(folder.glob("caches/*/*"))
+    return report["caches"], report["results"], sorted(folder.glob("caches/*/*"))
 
 
-@pytest.fixture(scope="module", params=RELEASES)
-def released(request, tmp_path_factory):
-    if not hasattr(os, "memfd_create"):
-        pytest.skip("release 0.1.0 does not run on this Python, which is conda-forge's")
-    folder = tmp_path_factory.mktemp("work")
-    site = install(RELEASES[request.param], tmp_path_factory.mktemp("release"))
-    caches, folders = run_program(folder, site)
-    assert all(cost["misses"] >= 40 for cost in caches.values())
-    return folder, caches, folders
-
-
-def assert_opens_whole(released, site):
-    folder, filled, folders = released
-    read, folders_now = run_program(folder, site)
-    assert folders_now == folders
-    for name, cost in read.items():
-        assert (name, cost["misses"], cost["samples"]) == (name, 0, filled[name]["samples"])
-        assert cost["decodes"] <= CHECKS, name
-
-
-def test_todays_code_reads_what_a_release_stored(released):
-    assert_opens_whole(released, ROOT)
-
-
-def test_moving_our_modules_and_raising_our_version_moves_no_identity(released, tmp_path):
-    package = shutil.copytree(ROOT / "worker_cache", tmp_path / "worker_cache")
-    # Pickles name the other modules, so only these are free to move.
+def with_modules_moved(site):
+    """A copy of today's code with a higher version, in which modules that identities once named have other names."""
+    package = shutil.copytree(ROOT / "worker_cache", site / "worker_cache")
     for old, new in (("_datasets/function", "_datasets/decorator"), ("_datasets/wrapper", "_datasets/base")):
         (package / f"{old}.py").rename(package / f"{new}.py")
         for path in package.rglob("*.py"):
@@ -68,4 +49,24 @@ def test_moving_our_modules_and_raising_our_version_moves_no_identity(released, 
                 path.write_text(path.read_text().replace(old.replace("/", "."), new.replace("/", ".")))
     with open(package / "__init__.py", "a") as file:
         file.write('__version__ = "99.0"\n')
-    assert_opens_whole(released, tmp_path)
+    return site
+
+
+@pytest.mark.parametrize(
+    ("release", "is_moved"), [("0.1.0", True), ("0.2.0", False), pytest.param("0.1.0", False, marks=pytest.mark.soak)]
+)
+def test_todays_code_reads_what_a_release_stored_pickled_and_saved(release, is_moved, tmp_path_factory):
+    if release == "0.1.0" and not hasattr(os, "memfd_create"):
+        pytest.skip("release 0.1.0 does not run on this Python, which is conda-forge's")
+    commit, programs = RELEASES[release]
+    folder = tmp_path_factory.mktemp("work")
+    filled, results, folders = run_programs(folder, install(commit, tmp_path_factory.mktemp("release")), programs)
+    assert [name for name, cost in filled.items() if cost["misses"] < 40] == []
+
+    today = with_modules_moved(tmp_path_factory.mktemp("moved")) if is_moved else ROOT
+    read, results_now, folders_now = run_programs(folder, today, programs)
+    assert folders_now == folders
+    assert results_now == results
+    for name, cost in read.items():
+        assert (name, cost["misses"], cost["samples"]) == (name, 0, filled[name]["samples"])
+        assert cost["decodes"] <= CHECKS, name

@@ -1,9 +1,11 @@
 """A user's program that fills or reads caches of every kind, through the public names of release 0.1.0.
 
-It runs in an otherwise empty folder, and prints what each cache cost as JSON.
+It runs in an otherwise empty folder, and prints what each cache cost as JSON. Its arguments name the programs of later
+releases, which it runs too.
 """
 
 import collections
+import importlib
 import inspect
 import json
 import os
@@ -125,6 +127,7 @@ def augmented(folder, **options):
 def frozen(folder, option, **options):
     """Release 0.1.0 always froze the draws. Later ones open such a cache with this option."""
     can_split = "freeze_random" in inspect.signature(CachedDataset).parameters
+    option = option if Path(folder).exists() else "freeze_random"
     return augmented(folder, **options, **({option: True} if can_split else {}))
 
 
@@ -220,7 +223,11 @@ def main():
         dataset = wrap(f"caches/{name}")
         loader = DataLoader(dataset, 8, num_workers=2, collate_fn=list, multiprocessing_context="fork")
         report[name] = measure(lambda loader=loader: list(loader)) | {"misses": dataset.stats().misses}
-    json.dump({"package": worker_cache.__file__, "caches": report}, sys.stdout)
+    results = {}
+    for program in map(importlib.import_module, sys.argv[1:]):
+        report |= program.caches(measure)
+        results |= program.results()
+    json.dump({"package": worker_cache.__file__, "caches": report, "results": results}, sys.stdout)
 
 
 if __name__ == "__main__":
