@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from worker_cache._compat import pickles as _pickles
 from worker_cache._errors import CacheError, CacheFullWarning, CacheWarning, FrozenRandomnessWarning, StaleCacheWarning
 
 if _typing.TYPE_CHECKING:
@@ -34,6 +35,8 @@ __all__ = [
     "fd_budget",
     "prefetch",
 ]
+
+_pickles.register()
 
 # Imported on first use, so that the command starts without torch.
 _HOMES = {

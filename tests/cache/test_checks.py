@@ -28,7 +28,7 @@ from support import (
 from torch.utils.data import ConcatDataset, Subset
 
 from worker_cache import CachedDataset, DataLoader, FrozenRandomnessWarning, StaleCacheWarning
-from worker_cache._cache import spot_check
+from worker_cache._validity import spot_check
 
 
 @pytest.mark.parametrize("workers", [0, 3])

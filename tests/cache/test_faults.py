@@ -27,8 +27,8 @@ from support import (
 )
 
 from worker_cache import CachedDataset, CacheError, CacheFullWarning, DataLoader, StaleCacheWarning, cached
-from worker_cache._disk import record
-from worker_cache._store import lmdb_store
+from worker_cache._records.disk import record
+from worker_cache._records.stores import lmdb_store
 
 
 def kill_while_filling(tmp_path, backend, kills):

@@ -26,12 +26,12 @@ from support import (
 )
 
 from worker_cache import CacheError, DataLoader
+from worker_cache._batching.view import view_of
 from worker_cache._codec import columns, rows
 from worker_cache._codec.serialize import serialize
-from worker_cache._datasets.view import view_of
-from worker_cache._disk import record
-from worker_cache._store import mmap_store
-from worker_cache._store.protocol import Block
+from worker_cache._records.disk import record
+from worker_cache._records.stores import mmap_store
+from worker_cache._records.stores.protocol import Block
 from worker_cache._system import limits, processes
 
 leaves = st.one_of(

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from worker_cache._cache.policy import Reason, Situation, Step, Verdict, decide
+from worker_cache._validity.policy import Reason, Situation, Step, Verdict, decide
 
 USUAL = Situation(
     is_changed=False,

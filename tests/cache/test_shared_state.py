@@ -6,7 +6,7 @@ import pytest
 from support import Child, Images, cache_warnings, epoch, isolated
 
 from worker_cache import CachedDataset, DataLoader, cached
-from worker_cache._cache.shared_state import SharedState
+from worker_cache._records.shared_state import SharedState
 
 
 def add_topics(shared, first, count):

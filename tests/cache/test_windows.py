@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 from transformers import BatchFeature
 
 from worker_cache import DataLoader
-from worker_cache._cache import windows
+from worker_cache._batching import windows
 from worker_cache._system import limits
 
 

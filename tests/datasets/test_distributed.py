@@ -64,7 +64,7 @@ def test_a_lost_decoder_does_not_hold_up_the_others(backend, cache_dir, tally, f
         if fate:
             os.kill(child.pid, fate)
         # Only for one that is stuck should the wait run out.
-        monkeypatch.setattr("worker_cache._cache.decoder.Decoder.patience", lambda self: 600 if fate else 0.3)
+        monkeypatch.setattr("worker_cache._validity.decoder.Decoder.patience", lambda self: 600 if fate else 0.3)
         read_all(wrap())
     finally:
         child.kill()

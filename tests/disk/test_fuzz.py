@@ -18,9 +18,9 @@ from worker_cache import CacheError
 from worker_cache._codec import layout
 from worker_cache._codec.deserialize import deserialize
 from worker_cache._codec.serialize import serialize
-from worker_cache._disk import manifest, record
-from worker_cache._identity.keys import named_key
-from worker_cache._store.mmap_store import MmapStore
+from worker_cache._records.disk import manifest, record
+from worker_cache._records.keys import named_key
+from worker_cache._records.stores.mmap_store import MmapStore
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 

@@ -15,7 +15,7 @@ from support import Child, Images, cache_warnings, epoch, filled, isolated, pyth
 
 from worker_cache import CachedDataset, CacheError, DataLoader
 from worker_cache._cli.main import main
-from worker_cache._disk import temporary
+from worker_cache._records.disk import temporary
 
 
 @pytest.fixture

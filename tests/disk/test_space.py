@@ -5,7 +5,7 @@ import pytest
 from support import LOADERS, Images, cache_warnings, disk_usage, epoch, isolated, mount_tmpfs, read_all
 
 from worker_cache import CachedDataset, CacheFullWarning, DataLoader
-from worker_cache._disk.sizes import parse_size
+from worker_cache._records.disk.sizes import parse_size
 from worker_cache._system import space
 
 

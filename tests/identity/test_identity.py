@@ -14,8 +14,8 @@ import torch
 from support import Archive, Images, Made, archives, cache_warnings, python
 
 from worker_cache import CachedDataset, DataLoader, StaleCacheWarning
-from worker_cache._disk.manifest import Manifest
-from worker_cache._identity.origins import is_users
+from worker_cache._records.disk.manifest import Manifest
+from worker_cache._reflection.origins import is_users
 
 HELPERS = """
 import functools

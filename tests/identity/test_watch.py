@@ -21,8 +21,8 @@ from support import LOADERS, Made, TorchLoader, assert_same, cache_warnings, fil
 from torchvision.transforms import v2
 
 from worker_cache import CachedDataset, DataLoader, StaleCacheWarning, cached
-from worker_cache._identity import patrol
-from worker_cache._identity.writes import writes_of
+from worker_cache._reflection.writes import writes_of
+from worker_cache._validity.change import schedule
 
 CELLS = """
 import functools
@@ -168,7 +168,7 @@ TABLES = {
 @pytest.mark.parametrize("name", TABLES)
 def test_one_row_edited_in_place_is_noticed_by_the_next_epoch(name, loader, workers, monkeypatch):
     # With no time in hand, only what is guaranteed is checked.
-    monkeypatch.setattr(patrol.Patrol, "_in_hand", lambda self: 0.0)
+    monkeypatch.setattr(schedule.TableSchedule, "_budget_now", lambda self: 0.0)
     make, look_up, edit = TABLES[name]
     dataset = CachedDataset(Labelled(make(), look_up))
     for _ in range(2):
@@ -180,12 +180,12 @@ def test_one_row_edited_in_place_is_noticed_by_the_next_epoch(name, loader, work
 
 def test_a_large_table_is_covered_in_turns_within_its_budget(monkeypatch):
     clock = itertools.count()
-    monkeypatch.setattr(patrol, "time", types.SimpleNamespace(monotonic=lambda: next(clock) * 1e-3))
-    monkeypatch.setattr(patrol, "_FIRST_CREDIT", 0.0)
-    monkeypatch.setattr(patrol, "_RESERVE", 0.0)
+    monkeypatch.setattr(schedule, "time", types.SimpleNamespace(monotonic=lambda: next(clock) * 1e-3))
+    monkeypatch.setattr(schedule, "_FIRST_BUDGET", 0.0)
+    monkeypatch.setattr(schedule, "_RESERVE", 0.0)
     dataset = filled(Labelled(np.zeros(40 << 20, np.uint8), lambda table, index: table[index - 40]))
-    checks, check = [], patrol.Table.check
-    monkeypatch.setattr(patrol.Table, "check", lambda table, parts=None: checks.append(parts) or check(table, parts))
+    checks, check = [], schedule.Table.check
+    monkeypatch.setattr(schedule.Table, "check", lambda table, parts=None: checks.append(parts) or check(table, parts))
     dataset.table[-1] = 1
     with cache_warnings() as found:
         reads = next(count for count in range(10_000) if dataset[39] == 1)
@@ -194,7 +194,7 @@ def test_a_large_table_is_covered_in_turns_within_its_budget(monkeypatch):
 
 
 def test_a_worker_checks_a_large_table_whole_before_it_stores_anything(monkeypatch):
-    monkeypatch.setattr(patrol.Patrol, "_in_hand", lambda self: 0.0)
+    monkeypatch.setattr(schedule.TableSchedule, "_budget_now", lambda self: 0.0)
     dataset = CachedDataset(Labelled(np.zeros(40 << 20, np.uint8), item))
     dataset.warm(0, indices=range(10), progress=False)
     dataset.table[33] = 1

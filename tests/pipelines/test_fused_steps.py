@@ -16,9 +16,9 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
+from worker_cache._batching.fused import segments, structs
+from worker_cache._batching.fused.recipes import Draws, Recipe
 from worker_cache._codec import pixels
-from worker_cache._pipelines.fusing import runs, tables
-from worker_cache._pipelines.fusing.recipes import Draws, Recipe
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 sides = st.integers(1, 70)
@@ -50,16 +50,16 @@ def assert_close(got, want, levels, level=1.0):
 def fused(pipeline, image, seed=0):
     """The result of the kernel alone, and the rows and columns that it drew in its last pass."""
     recipe, form = Recipe(pipeline), pixels.form_of(image)
-    run = runs.Run(recipe.steps, recipe.operations, 0, form)
+    run = segments.Segment(recipe.steps, recipe.operations, 0, form)
     assert run.end == len(recipe.steps)
-    draw, render = runs.compiled()
+    draw, render = segments.compiled()
     drawn = []
 
     def spy(images, windows, *more):
         drawn.append(windows[0].copy())
         return render(images, windows, *more)
 
-    with mock.patch.object(runs, "compiled", lambda: (draw, spy)):
+    with mock.patch.object(segments, "compiled", lambda: (draw, spy)):
         result = run.one(pixels.pixels_of(image, form), seed, 0)
     return result, drawn[-1] if drawn else None
 
@@ -138,7 +138,7 @@ paddings = st.integers(0, 9) | st.sampled_from([1, 2, 4]).flatmap(lambda n: st.t
 
 
 @settings(max_examples=400)
-@given(images(), st.tuples(sides, sides), paddings, st.sampled_from(tables.PADDING_MODES), st.data())
+@given(images(), st.tuples(sides, sides), paddings, st.sampled_from(structs.PADDING_MODES), st.data())
 def test_a_padded_crop_is_exact_for_the_same_offsets(case, size, padding, mode, data):
     library, image = case
     if_needed = mode == "constant" and data.draw(st.booleans())
@@ -192,10 +192,10 @@ def test_conversions_give_torchvisions_types_and_values(steps, kind):
 
 
 def drawn(step, height, width, count=3000):
-    run = runs.Run([step], Recipe(step).operations, 0, pixels.Form(pixels.PIL, 3))
-    table, windows = np.zeros(count, tables.IMAGE), np.zeros((count, 2), tables.AXIS)
+    run = segments.Segment([step], Recipe(step).operations, 0, pixels.Form(pixels.PIL, 3))
+    table, windows = np.zeros(count, structs.IMAGE), np.zeros((count, 2), structs.AXIS)
     table["height"], table["width"] = height, width
-    assert runs.compiled()[0](run._passes[0].steps, table, height * width, 0, windows) != (0, 0)
+    assert segments.compiled()[0](run._passes[0].steps, table, height * width, 0, windows) != (0, 0)
     return windows
 
 
@@ -263,7 +263,7 @@ def hooked():
     ],
 )
 def test_what_cannot_be_matched_runs_as_it_is(step, image):
-    with mock.patch.object(runs, "compiled", side_effect=AssertionError):
+    with mock.patch.object(segments, "compiled", side_effect=AssertionError):
         assert_close(Recipe(step)(image, Draws(0)), step(image), 0)
 
 
@@ -283,9 +283,10 @@ def test_the_kernel_reads_nothing_outside_an_image_whatever_its_sizes_say(tmp_pa
     source = """
         import ctypes, mmap
         import numpy as np
-        from worker_cache._pipelines.fusing import runs, tables
+        from worker_cache._batching.fused import segments
+        from worker_cache._batching.fused import structs
 
-        draw, render = runs.compiled()
+        draw, render = segments.compiled()
         page, rng = mmap.PAGESIZE, np.random.default_rng(0)
         memory = mmap.mmap(-1, 3 * page)
         start = np.frombuffer(memory, np.uint8).ctypes.data
@@ -296,8 +297,8 @@ def test_the_kernel_reads_nothing_outside_an_image_whatever_its_sizes_say(tmp_pa
             height, width, channels = rng.integers(1, 30), rng.integers(1, 30), rng.choice([1, 3])
             size = height * width * channels
             address = start + page if turn % 2 else start + 2 * page - size
-            image = np.array([(address, size, height, width, channels, rng.integers(2))], tables.IMAGE)
-            windows = np.zeros((1, 2), tables.AXIS)
+            image = np.array([(address, size, height, width, channels, rng.integers(2))], structs.IMAGE)
+            windows = np.zeros((1, 2), structs.AXIS)
             for axis, length in zip(windows[0], (height, width)):
                 axis["box_start"] = rng.integers(length) * rng.integers(2)
                 axis["box_length"] = length - axis["box_start"]
@@ -309,7 +310,7 @@ def test_the_kernel_reads_nothing_outside_an_image_whatever_its_sizes_say(tmp_pa
                 table = image if turn % 10 else windows
                 names = ["height", "width", "channels"] if turn % 10 else ["box_start", "box_length"]
                 table[rng.choice(names)] = wrong
-            levels = np.zeros(channels, tables.CHANNEL)
+            levels = np.zeros(channels, structs.CHANNEL)
             outcomes.append(render(image, windows, rng.integers(4), levels, rng.integers(3), out.ctypes.data, len(out)))
         print(sum(outcomes))
     """

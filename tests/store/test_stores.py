@@ -6,10 +6,10 @@ import threading
 import pytest
 from support import Child, isolated
 
-from worker_cache._disk.folder import Folder, remove
-from worker_cache._disk.manifest import Manifest
-from worker_cache._identity.keys import named_key
-from worker_cache._store import lmdb_store
+from worker_cache._records.disk.folder import Folder, remove
+from worker_cache._records.disk.manifest import Manifest
+from worker_cache._records.keys import named_key
+from worker_cache._records.stores import lmdb_store
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-"""Get or decode: fetching records, filling the cache, and the checks that decide whether it may be used."""
+"""Get or decode: joins the guard and the records, and turns a miss into a record."""

@@ -10,23 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from worker_cache._cache.decoder import Decoder
-from worker_cache._cache.fetch import Builder, Fetched, Keys, Outdated, as_list, fetcher_of
-from worker_cache._cache.gather import split_into_samples
-from worker_cache._cache.location import FAULTS, Location
-from worker_cache._cache.policy import Verdict
-from worker_cache._cache.source import Source
-from worker_cache._cache.spot_check import Candidate
-from worker_cache._cache.trust import Access, Trust
-from worker_cache._cache.windows import Windows
+from worker_cache._batching.gather import split_into_samples
+from worker_cache._batching.windows import Windows
 from worker_cache._codec.deserialize import Planner, deserialize
 from worker_cache._codec.serialize import serialize
-from worker_cache._disk import record
-from worker_cache._disk.budget import Budget, NoRoom
-from worker_cache._disk.folder import Folder, entry_lock, size_of
-from worker_cache._disk.record import Record
 from worker_cache._errors import CacheWarning, DamageError, StaleCacheWarning, UncacheableError, UnreadableError
-from worker_cache._store.protocol import Key
+from worker_cache._records.disk import record
+from worker_cache._records.disk.budget import Budget, NoRoom
+from worker_cache._records.disk.folder import Folder, entry_lock, size_of
+from worker_cache._records.disk.record import Record
+from worker_cache._records.fetch import Builder, Fetched, Keys, Outdated, as_list, fetcher_of
+from worker_cache._records.location import FAULTS, Location
+from worker_cache._records.stores.protocol import Key
+from worker_cache._validity.decoder import Decoder
+from worker_cache._validity.guard import Access, Guard
+from worker_cache._validity.policy import Verdict
+from worker_cache._validity.source import Source
+from worker_cache._validity.spot_check import Candidate
 
 _ABSENT: Any = object()
 #: Making samples a field at a time pays for at least this many, of less than this size.
@@ -68,12 +68,12 @@ def pack_sample(
 
 class Cache:
     # As for `Source`, this keeps code that walks a dataset's attributes out.
-    __slots__ = ("_allow_pickle", "_records_are_small", "budget", "decoder", "location", "shared", "trust")
+    __slots__ = ("_allow_pickle", "_records_are_small", "budget", "decoder", "guard", "location", "shared")
 
     def __init__(self, location: Location) -> None:
         self.location, self.shared = location, location.shared
         self.decoder = Decoder(location)
-        self.trust = Trust(location, self.decoder)
+        self.guard = Guard(location, self.decoder)
         self.budget = Budget(location.options.max_size, location.options.reserve)
         self._allow_pickle = location.options.allow_pickle
         self._records_are_small = False
@@ -106,7 +106,7 @@ class Cache:
             for place in missing:
                 samples[place] = decoded_together.pop(keys[place], _ABSENT)
                 misses += samples[place] is not _ABSENT
-            access = self.trust.access(source)
+            access = self.guard.access(source)
         # Put off what another process is decoding, and never wait while holding a lock.
         for wait in (False, True) if missing else ():
             for place in missing:
@@ -118,7 +118,7 @@ class Cache:
 
     def fill(self, source: Source, key: Key, argument: Any, *, wait: bool) -> bool:
         """Store one entry if it is missing. False if another process is at it. Raises UncacheableError."""
-        access = self.trust.access(source)
+        access = self.guard.access(source)
         return self._obtain(source, access, key, argument, wait, strict=True)[0] is not _ABSENT
 
     def decode_together(self, source: Source, arguments: dict[Key, Any], *, strict: bool = False) -> dict[Key, Any]:
@@ -129,7 +129,7 @@ class Cache:
             if self.shared.facts.batches_agree is False:
                 break
             with contextlib.ExitStack() as held:
-                access = self.trust.access(source)
+                access = self.guard.access(source)
                 claimed = self._claim(source, access, keys[start : start + source.batch_size], arguments, held)
                 stamps = [source.stamp(arguments[key]) for key in claimed]
                 batch = self.decoder.misses(source, [arguments[key] for key in claimed]) if claimed else []
@@ -139,7 +139,7 @@ class Cache:
                         source, access, key, arguments[key], fresh.sample, stamp, storing, None, strict
                     )
                     if access is not None and access.verdict == Verdict.UNKNOWN:
-                        access = self.trust.access(source)
+                        access = self.guard.access(source)
         return samples
 
     def _claim(
@@ -165,7 +165,7 @@ class Cache:
     def _look_up(
         self, source: Source, keys: Sequence[Key], arguments: Sequence[Any], together: bool, windows: Windows | None
     ) -> tuple[Access | None, Fetched]:
-        access = self.trust.access(source, keys)
+        access = self.guard.access(source, keys)
         if access is None or access.verdict == Verdict.UNKNOWN:
             return access, _nothing(keys)
         if together and access.verdict == Verdict.SETTLED and self._suit_reading_together(keys):
@@ -180,8 +180,8 @@ class Cache:
             foreign = [
                 Candidate(key, each, found) for key, each, found in rows if found and found.writer != access.writer
             ]
-            if foreign and not self.trust.approves(source, access, foreign):
-                return self.trust.access(source), _nothing(keys)
+            if foreign and not self.guard.approves(source, access, foreign):
+                return self.guard.access(source), _nothing(keys)
         return access, fetched
 
     def _suit_reading_together(self, keys: Sequence[Key]) -> bool:
@@ -236,16 +236,16 @@ class Cache:
             if not held and not wait:
                 return _ABSENT, False, access
             if access is not None and (access.verdict == Verdict.UNKNOWN or not access.folder.store.alive()):
-                access = self.trust.access(source)
+                access = self.guard.access(source)
             found = None
             if access is not None and access.verdict != Verdict.UNKNOWN:
                 found = self._fetch_again(source, access.folder, key, argument)
             if found is not None and access is not None:
                 unchecked = access.verdict == Verdict.OPEN and found.writer != access.writer
-                if unchecked and not self.trust.approves(source, access, [Candidate(key, argument, found)]):
-                    access, found = self.trust.access(source), None
+                if unchecked and not self.guard.approves(source, access, [Candidate(key, argument, found)]):
+                    access, found = self.guard.access(source), None
                 elif (sample := self._sample(found)) is not _ABSENT:
-                    return sample, False, self.trust.access(source) if unchecked else access
+                    return sample, False, self.guard.access(source) if unchecked else access
             return self._decode(source, access, key, argument, found, strict), True, access
 
     def _decode(
@@ -253,7 +253,7 @@ class Cache:
     ) -> Any:
         stamp = source.stamp(argument)  # before decoding, so that a change meanwhile is seen later
         storing = self._may_store(access)
-        if self.location.options.is_anothers:
+        if self.location.options.lacks_write_permission:
             message = (
                 f"Samples that the cache at {self.location.path} lacks are not stored: {self.location.why_read_only()}"
             )
@@ -304,11 +304,11 @@ class Cache:
                 return
             try:
                 first_write = functools.partial(self.write, access.folder, key, raw)
-                if access.folder.store.alive() and self.trust.write_first_entry(access, first_write):
+                if access.folder.store.alive() and self.guard.write_first_entry(access, first_write):
                     return
             except FAULTS as error:
                 self.location.report(error)
-            renewed = self.trust.access(source)
+            renewed = self.guard.access(source)
             if renewed is None or not renewed.may_write or renewed.state.changes != access.state.changes:
                 return
             access = renewed

@@ -18,7 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from worker_cache._cache.cache import Cache
-from worker_cache._cache.fetch import (
+from worker_cache._codec.arrays import Bytes
+from worker_cache._records.disk import record
+from worker_cache._records.disk.folder import Folder
+from worker_cache._records.disk.record import Record
+from worker_cache._records.fetch import (
     MOST_REMEMBERED,
     Builder,
     Checked,
@@ -26,15 +30,11 @@ from worker_cache._cache.fetch import (
     built_from,
     built_from_block,
 )
-from worker_cache._cache.location import FAULTS
-from worker_cache._cache.shared_state import Tally
-from worker_cache._cache.source import Source
-from worker_cache._codec.arrays import Bytes
-from worker_cache._disk import record
-from worker_cache._disk.folder import Folder
-from worker_cache._disk.record import Record
-from worker_cache._store.protocol import Block
+from worker_cache._records.location import FAULTS
+from worker_cache._records.shared_state import Tally
+from worker_cache._records.stores.protocol import Block
 from worker_cache._system import files, limits, mappings
+from worker_cache._validity.source import Source
 
 #: Up to this many files are asked for their revision in every batch. More are asked this often.
 _FEW_FILES, _SECONDS_BETWEEN_LOOKS = 16, 0.02

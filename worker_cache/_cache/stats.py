@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from worker_cache._disk.sizes import format_size
+from worker_cache._records.disk.sizes import format_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,5 +42,7 @@ class Estimate:
 
     def __str__(self) -> str:
         time = f"{self.seconds:.1f} s" if self.seconds < 120 else f"{self.seconds / 60:.0f} min"
-        doubt = "" if self._range is None else " (between {} and {}: sizes vary)".format(*map(format_size, self._range))
-        return f"about {format_size(self.size)}{doubt} and {time}"
+        spread = (
+            "" if self._range is None else " (between {} and {}: sizes vary)".format(*map(format_size, self._range))
+        )
+        return f"about {format_size(self.size)}{spread} and {time}"

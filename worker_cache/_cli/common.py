@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from worker_cache._disk import folder as folders
+from worker_cache._records.disk import folder as folders
 
 
 class Mistake(Exception):

@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 from worker_cache._cli.common import Mistake, ago, caches_at, print_table
-from worker_cache._disk import folder as folders
-from worker_cache._disk import manifest as manifests
-from worker_cache._disk.sizes import format_size, parse_size
 from worker_cache._errors import DamageError
+from worker_cache._records.disk import folder as folders
+from worker_cache._records.disk import manifest as manifests
+from worker_cache._records.disk.sizes import format_size, parse_size
 
 _UNITS = {
     **dict.fromkeys(("s", "sec", "second"), 1),

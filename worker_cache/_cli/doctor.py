@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from worker_cache._cache import options
 from worker_cache._cli.common import Mistake, path_from, print_json, print_table
-from worker_cache._disk import budget, temporary
-from worker_cache._disk import folder as folders
-from worker_cache._disk.sizes import format_size
+from worker_cache._records import options
+from worker_cache._records.disk import budget, temporary
+from worker_cache._records.disk import folder as folders
+from worker_cache._records.disk.sizes import format_size
 from worker_cache._system import limits, space
 
 _SHM = Path("/dev/shm")

@@ -7,8 +7,8 @@ import datetime
 from typing import Any
 
 from worker_cache._cli.common import ago, caches_at, print_json, print_table, printable
-from worker_cache._disk.inspection import Summary, summarize
-from worker_cache._disk.sizes import format_size
+from worker_cache._records.disk.inspection import Summary, summarize
+from worker_cache._records.disk.sizes import format_size
 
 
 def _facts(found: Summary) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from worker_cache._cli.common import Mistake, caches_at, print_json, printable
-from worker_cache._disk import inspection
 from worker_cache._errors import CacheError
+from worker_cache._records.disk import inspection
 
 
 def _report(path: Path, repair: bool) -> dict[str, Any]:

@@ -7,11 +7,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from worker_cache._datasets.view import CacheView
+from worker_cache._batching.view import CacheView
 from worker_cache._errors import CacheError
 
 #: With this many failures and no sample stored, as many again are tried from all over the dataset.
-ENOUGH_TO_DOUBT = 16
+FAILURES_BEFORE_PROBING = 16
 FALLBACK = "the dataset answered a failed read with None or with another sample"
 
 
@@ -28,7 +28,7 @@ def describe(view: CacheView, index: Any, error: Exception) -> str:
 
 def spread(indices: Sequence[Any]) -> list[Any]:
     """A few from all over, because bad files often lie together."""
-    places = ((len(indices) - 1) * part // (ENOUGH_TO_DOUBT - 1) for part in range(ENOUGH_TO_DOUBT))
+    places = ((len(indices) - 1) * part // (FAILURES_BEFORE_PROBING - 1) for part in range(FAILURES_BEFORE_PROBING))
     return [indices[place] for place in dict.fromkeys(places)]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from worker_cache._identity import origins
+from worker_cache._reflection import origins
 
 #: An object of these kinds is a value, whether or not it has attributes too.
 _VALUES = (int, float, complex, str, bytes, PurePath, enum.Enum, set, frozenset, np.ndarray, np.generic, torch.Tensor)

@@ -9,14 +9,14 @@ import time
 
 import numpy as np
 
+from worker_cache._batching.view import CacheView
 from worker_cache._cache.cache import pack_sample
 from worker_cache._cache.stats import Estimate
 from worker_cache._datasets.jobs import WorkerSetup, failure_in, run_one
-from worker_cache._datasets.view import CacheView
 from worker_cache._datasets.warming import prove
 from worker_cache._errors import UncacheableError
-from worker_cache._identity import generators
-from worker_cache._store import lmdb_store
+from worker_cache._records.stores import lmdb_store
+from worker_cache._reflection import generators
 from worker_cache._system import processes
 from worker_cache._transport.failures import Failure
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from worker_cache._cache.shared_state import SharedState
 from worker_cache._errors import CacheWarning
+from worker_cache._records.shared_state import SharedState
 
 
 class Forwarded:

@@ -16,22 +16,23 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast, overload
 
 from worker_cache._cache.cache import Cache
-from worker_cache._cache.location import Location
-from worker_cache._cache.options import Options, PathLike, require_callable
-from worker_cache._cache.shared_state import SharedState
-from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats
+from worker_cache._compat import pickles
 from worker_cache._datasets.call_keys import CallKeys, hidden_functions, signature_of
 from worker_cache._datasets.identities import manifest_for
 from worker_cache._datasets.uncached import uncached_function
-from worker_cache._disk import temporary
 from worker_cache._errors import CacheError
-from worker_cache._identity import keys
-from worker_cache._identity.parts import function_parts, instance_parts
-from worker_cache._identity.watch import Watch
+from worker_cache._records import keys
+from worker_cache._records.disk import temporary
+from worker_cache._records.location import Location
+from worker_cache._records.options import Options, PathLike, require_callable
+from worker_cache._records.shared_state import SharedState
 from worker_cache._system import offsets, processes, support
 from worker_cache._system.forks import ForkAware
 from worker_cache._system.shared_blocks import BlockAddress
+from worker_cache._validity.change.watch import Watch
+from worker_cache._validity.identity.parts import function_parts, instance_parts
+from worker_cache._validity.source import Source
 
 R = TypeVar("R")
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -91,7 +92,7 @@ class CachedFunction(ForkAware, Generic[R]):
         place = code and (Path(code.co_filename).name, code.co_firstlineno)
         label = hashlib.blake2b(ascii((self._name, place, options)).encode(), digest_size=8).hexdigest()
         number = int(label[:15], 16) | 1
-        if origin is not None and isinstance(origin[0], BlockAddress):  # release 0.1.0 pickled another kind
+        if origin is not None and pickles.is_joinable(origin[0]):
             joined = SharedState.join(origin[0])
         else:
             joined = SharedState.find_in_ancestors(number) if processes.is_helper() else None

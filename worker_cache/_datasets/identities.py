@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+import functools
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
-from worker_cache._cache.options import Options
-from worker_cache._disk.manifest import Manifest
-from worker_cache._identity.watch import Watch
+from worker_cache._compat import folders
+from worker_cache._records.disk.manifest import Manifest
+from worker_cache._records.options import Options
+from worker_cache._validity.change.watch import Watch
 
 #: From the ids of the generators that count, or None for all, to the parts and whether any generator was left out.
 PartsFinder = Callable[[Container[int] | None], tuple[dict[str, str], bool]]
 
 
 def manifest_for(
-    kind: str, name: str, length: int | None, options: Options, watch: Watch, find_parts: PartsFinder
+    kind: str,
+    name: str,
+    length: int | None,
+    options: Options,
+    watch: Watch,
+    find_parts: PartsFinder,
+    batched_parts: Mapping[str, str] | None = None,
 ) -> Manifest:
-    """Only generators that decoding may depend on count. Release 0.1.0 counted all, and its caches are still found."""
+    """Only the generators that decoding may depend on count. `batched_parts` has the code of `__getitems__`."""
+    manifest_of = functools.partial(Manifest.of, kind, name, options.backend, length)
     parts, dropped_a_generator = find_parts(watch.generators.depended_on)
-    manifest = Manifest.of(kind, name, options.backend, length, parts)
-    if not dropped_a_generator or exists(options.cache_dir, manifest):
-        return manifest
-    released = Manifest.of(kind, name, options.backend, length, find_parts(None)[0])
-    return released if exists(options.cache_dir, released) else manifest
+    if dropped_a_generator or batched_parts:
+        earlier = folders.earlier_parts(parts, (lambda: find_parts(None)[0]) if dropped_a_generator else None)
+        for manifest in map(manifest_of, earlier):
+            if exists(options.cache_dir, manifest):
+                return manifest
+    return manifest_of({**parts, **(batched_parts or {})})
 
 
 def exists(cache_dir: Path | None, manifest: Manifest) -> bool:

@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from worker_cache._cache.location import FAULTS, Location
-from worker_cache._cache.options import Options, PathLike, require_choice
-from worker_cache._cache.shared_state import SharedState
-from worker_cache._cache.source import TO_TRANSFORM, Source
-from worker_cache._datasets import ranks
 from worker_cache._datasets.wrapper import Wrapper
-from worker_cache._disk import folder as folders
-from worker_cache._disk import recordings
-from worker_cache._disk.recordings import Shard
 from worker_cache._errors import CacheWarning
-from worker_cache._identity.watch import Heritage, Watch
+from worker_cache._records.disk import folder as folders
+from worker_cache._records.disk import recordings
+from worker_cache._records.disk.recordings import Shard
+from worker_cache._records.location import FAULTS, Location
+from worker_cache._records.options import Options, PathLike, require_choice
+from worker_cache._records.shared_state import SharedState
 from worker_cache._streams import passes, reading
 from worker_cache._streams.cursor import Cursor
 from worker_cache._streams.planning import CHECKS, END, open_live
+from worker_cache._torch import ranks
 from worker_cache._transport.sharing import guard_worker
+from worker_cache._validity.change.watch import OriginalState, Watch
+from worker_cache._validity.source import TO_TRANSFORM, Source
 
 _OTHER_CURES = " Leave shuffling to shuffle=True. If the steps cannot be parted, put @cached on the slow one instead."
 
@@ -34,10 +34,10 @@ T_co = TypeVar("T_co", covariant=True)
 class _StreamSource(Source):
     __slots__ = ("cursor", "is_live", "resumed")
 
-    def __init__(self, dataset: Any, files: Any, heritage: Heritage | None) -> None:
+    def __init__(self, dataset: Any, files: Any, original: OriginalState | None) -> None:
         self.name = f"{type(dataset).__name__}.__iter__"
         self.cure = TO_TRANSFORM.format(wrapper="CachedIterableDataset") + _OTHER_CURES
-        self.watch = Watch(dataset, heritage, has_position=True)
+        self.watch = Watch(dataset, original, has_position=True)
         self.files = None if files is None else lambda _: files() if callable(files) else files
         #: That of the latest pass in this process, and the one that the next pass goes on from.
         self.cursor = Cursor()
@@ -105,10 +105,12 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
 
     def _open_afresh(self) -> None:
         source = self._source_like(None)
-        self._open(source, Location(self._options, self._manifest("stream", self.dataset, source), SharedState.start()))
+        self._open(
+            source, Location(self._options, self._manifest("stream", self.dataset, source, {}, {}), SharedState.start())
+        )
 
-    def _source_like(self, heritage: Heritage | None) -> _StreamSource:
-        return _StreamSource(self.dataset, self._files, heritage)
+    def _source_like(self, original: OriginalState | None) -> _StreamSource:
+        return _StreamSource(self.dataset, self._files, original)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
@@ -129,25 +131,27 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         cursor, source.resumed = source.resumed or Cursor(), None
         self._passes += 1
         base_seed = None if info is None else info.seed - info.id
-        clue = (base_seed, self._passes)
+        pass_token = (base_seed, self._passes)
         # A worker that had ended must not start again while the others finish their pass.
         if not cursor.has_begun or (cursor.has_ended and info is None):
             # Seeded like torch's generator, but not drawn from it: a replay must leave it as a recording does.
             # Several ranks use no seed of their own, so that one rank's checkpoint serves them all.
             seed = 0 if shard.ranks > 1 else torch.initial_seed() if base_seed is None else base_seed
             cursor = Cursor(
-                has_begun=True, seed=seed, epoch=cursor.epoch + 1 if cursor.epoch else self._epoch(shard, clue)
+                has_begun=True, seed=seed, epoch=cursor.epoch + 1 if cursor.epoch else self._epoch(shard, pass_token)
             )
         source.cursor, source.is_live = cursor, False
-        return iter(()) if cursor.has_ended else self._transformed(cursor, shard, clue)
+        return iter(()) if cursor.has_ended else self._transformed(cursor, shard, pass_token)
 
-    def _epoch(self, shard: Shard, clue: object) -> int:
+    def _epoch(self, shard: Shard, pass_token: object) -> int:
         plan = self._cache.shared.facts.plans.get(shard._replace(worker=0))
-        return 1 if plan is None else plan.epoch + (not plan.awaits(shard.worker, clue))
+        return 1 if plan is None else plan.epoch + (not plan.awaits(shard.worker, pass_token))
 
-    def _transformed(self, cursor: Cursor, shard: Shard, clue: object) -> Iterator[T_co]:
+    def _transformed(self, cursor: Cursor, shard: Shard, pass_token: object) -> Iterator[T_co]:
         guard_worker(self._sharing)
-        samples = self._cached(cursor, shard, clue) if cursor.own_state is None else self._rest_of_the_stream(cursor)
+        samples = (
+            self._cached(cursor, shard, pass_token) if cursor.own_state is None else self._rest_of_the_stream(cursor)
+        )
         for sample in samples:
             cursor.served += 1
             yield sample if self.transform is None else self.transform(sample)
@@ -163,8 +167,8 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
             self._cache.shared.count(0, 1)
             yield sample
 
-    def _cached(self, cursor: Cursor, shard: Shard, clue: object) -> Iterator[Any]:
-        current = passes.Pass(self._cache, self._source, lambda: iter(self.dataset), shard, clue, cursor)
+    def _cached(self, cursor: Cursor, shard: Shard, pass_token: object) -> Iterator[Any]:
+        current = passes.Pass(self._cache, self._source, lambda: iter(self.dataset), shard, pass_token, cursor)
         if cursor.served and not current.replays:
             self._resume_without_a_recording(cursor)
         cursor.replays = current.replays and cursor.replays is not False

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from worker_cache._cache.trust import SHARED_PIPE
-from worker_cache._datasets.caches import Caches, caches_of
-from worker_cache._datasets.view import CacheView, view_of
+from worker_cache._batching.caches import Caches, caches_of
+from worker_cache._batching.view import CacheView, view_of
 from worker_cache._errors import CacheWarning, UncacheableError
-from worker_cache._identity import generators
+from worker_cache._reflection import generators
 from worker_cache._system import processes
 from worker_cache._transport.failures import Failure
 from worker_cache._transport.workers import StandIn, Workers
+from worker_cache._validity.guard import SHARED_PIPE
 
 T = TypeVar("T")
 V = TypeVar("V", CacheView, Caches)

@@ -10,25 +10,26 @@ from typing import Any, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from worker_cache._cache.location import Location
-from worker_cache._cache.options import Options, PathLike, require_callable, require_choice
-from worker_cache._cache.shared_state import SharedState
+from worker_cache._batching.fused import segments
+from worker_cache._batching.fused.recipes import Fuser
+from worker_cache._batching.view import CacheView
 from worker_cache._cache.stats import CacheStats, Estimate
-from worker_cache._datasets import estimating, identities, indexing, warming
-from worker_cache._datasets.indexing import DatasetSource, length_of
+from worker_cache._datasets import estimating, identities, warming
 from worker_cache._datasets.jobs import WorkerSetup, run_one
-from worker_cache._datasets.splitting import SplitHeritage, SplitSource, Unsplit
-from worker_cache._datasets.view import CacheView
 from worker_cache._datasets.wrapper import Wrapper
-from worker_cache._disk.manifest import Manifest
 from worker_cache._errors import CacheError, CacheWarning
-from worker_cache._identity.parts import batched_parts
-from worker_cache._identity.watch import Heritage
-from worker_cache._pipelines import steps
-from worker_cache._pipelines.fusing import runs
-from worker_cache._pipelines.split import Split
+from worker_cache._records.disk.manifest import Manifest
+from worker_cache._records.location import Location
+from worker_cache._records.options import Options, PathLike, require_callable, require_choice
+from worker_cache._records.shared_state import SharedState
+from worker_cache._source import steps, whole
+from worker_cache._source.split import Split
+from worker_cache._source.split_source import OriginalSplit, SplitSource, Unsplit
+from worker_cache._source.whole import DatasetSource, length_of
 from worker_cache._system import support
 from worker_cache._transport.sharing import guard_worker
+from worker_cache._validity.change.watch import OriginalState
+from worker_cache._validity.identity.parts import batched_parts
 
 T_co = TypeVar("T_co", covariant=True)
 _log = logging.getLogger("worker_cache")
@@ -91,27 +92,27 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         require_choice("fuse", fuse, (True, False))
         options = dataclasses.replace(options, freeze_random=freeze_random, fuse=fuse, decode_batch=decode_batch)
         _require_map_style(dataset)
-        _require_batches("decode_batch", decode_batch, indexing.unwrap_subsets(dataset)[1])
+        _require_batches("decode_batch", decode_batch, whole.unwrap_subsets(dataset)[1])
         require_callable("source_files", source_files)
         if fuse and support.is_linux():
-            runs.compiled()  # now, so that the workers do not each compile it
+            segments.compiled()  # now, so that the workers do not each compile it
         self._wrap(dataset, options, transform=transform, _sharing=sharing, _files=source_files)
 
     def _find_inner(self) -> Any:
-        subsets, inner = indexing.unwrap_subsets(self.dataset)
+        subsets, inner = whole.unwrap_subsets(self.dataset)
         vars(self).update(_subsets=subsets, _inner=inner)
         return inner
 
     def _open_afresh(self) -> None:
         inner, options = self._find_inner(), self._options
         source = DatasetSource(inner, self._files, None, options.decode_batch)
-        manifest = self._manifest_of(inner, source)
-        split = Split(inner, fuses=options.fuse)
+        manifest = self._manifest_of(inner, source, {})
+        split = Split(inner, fuser=Fuser() if options.fuse else None)
         if split.cuts and not options.freeze_random:
             split_source = SplitSource(split, self._files, None, Unsplit(source, manifest), options.decode_batch)
             parts = {"cached steps": split.cached_steps()}
             split_manifest = dataclasses.replace(
-                self._manifest_of(split.copy, split_source, **parts), steps=split.describe()
+                self._manifest_of(split.copy, split_source, parts), steps=split.describe()
             )
             exists = (identities.exists(options.cache_dir, each) for each in (split_manifest, manifest))
             # With nothing to write to, a cache that has its draws frozen is better than none.
@@ -120,24 +121,20 @@ class CachedDataset(Wrapper, Dataset[T_co]):
                 _log.info("The steps of %s are split. %s", source.name, split.describe())
         self._open(source, Location(options, manifest, SharedState.start()))
 
-    def _manifest_of(self, dataset: Any, source: DatasetSource, **parts: str) -> Manifest:
-        """Release 0.1.0 did not count the code of `__getitems__`. A cache that it stored keeps that identity."""
-        released = self._manifest("dataset", dataset, source, **parts)
+    def _manifest_of(self, dataset: Any, source: DatasetSource, parts: dict[str, str]) -> Manifest:
         batched = batched_parts(dataset) if self._options.fingerprint is None else {}
-        if not batched or identities.exists(self._options.cache_dir, released):
-            return released
-        return self._manifest("dataset", dataset, source, **parts, **batched)
+        return self._manifest("dataset", dataset, source, parts, batched)
 
-    def _source_like(self, heritage: Heritage | SplitHeritage) -> DatasetSource:
+    def _source_like(self, original: OriginalState | OriginalSplit) -> DatasetSource:
         inner, decode_batch = self._find_inner(), self._options.decode_batch
-        if not isinstance(heritage, SplitHeritage):
+        if not isinstance(original, OriginalSplit):
             Split(inner)  # this tells the codec of the steps that this process has
-            return DatasetSource(inner, self._files, heritage, decode_batch)
-        unsplit = heritage.unsplit and Unsplit(
-            DatasetSource(inner, self._files, heritage.unsplit[0], decode_batch), heritage.unsplit[1]
+            return DatasetSource(inner, self._files, original, decode_batch)
+        unsplit = original.unsplit and Unsplit(
+            DatasetSource(inner, self._files, original.unsplit[0], decode_batch), original.unsplit[1]
         )
-        split = Split(inner, heritage.counts, fuses=self._options.fuse)
-        return SplitSource(split, self._files, heritage.own, unsplit, decode_batch)
+        split = Split(inner, original.counts, Fuser() if self._options.fuse else None)
+        return SplitSource(split, self._files, original.own, unsplit, decode_batch)
 
     def _catch_up(self) -> None:
         source = self._source
@@ -182,7 +179,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         return f"{', '.join(parts)})"
 
     def _check_subsets(self) -> None:
-        if indexing.unwrap_subsets(self.dataset)[1] is not self._inner:
+        if whole.unwrap_subsets(self.dataset)[1] is not self._inner:
             raise CacheError("the dataset under a wrapped Subset was replaced. Wrap the Subset again.")
         # A split's `.dataset` is the whole dataset, but that of its wrapper is the split.
         for name in vars(self.dataset).keys() - {"dataset", "indices"}:
@@ -235,7 +232,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         require_choice("errors", errors, ("raise", "skip"))
         _require_batches("batch_size", batch_size, self._inner)
         failed = warming.warm(
-            self.__cache_view__(), setup, indices, progress, warming.Manner(errors == "skip", batch_size)
+            self.__cache_view__(), setup, indices, progress, warming.FillOptions(errors == "skip", batch_size)
         )
         return dataclasses.replace(self.stats(), failed=failed)
 
@@ -252,7 +249,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
 
     def clear(self) -> None:
         warming.prove(self.__cache_view__(), WorkerSetup(1), range(length_of(self.dataset) or 0))
-        if self._current_location().has_rivals():
+        if self._current_location().has_other_variants():
             run_one(self.__cache_view__(), WorkerSetup(1), warming.settle)
         super().clear()
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from worker_cache._cache.stats import CacheStats, Estimate
-from worker_cache._pipelines import image_transforms
+from worker_cache._source import image_transforms
 from worker_cache._streams.cursor import Cursor
 
 

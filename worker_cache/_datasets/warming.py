@@ -14,25 +14,25 @@ from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
-from worker_cache._cache.policy import Verdict
+from worker_cache._batching.view import CacheView
 from worker_cache._datasets import bad_samples
 from worker_cache._datasets.jobs import JobPool, WorkerSetup, failure_in, run_one
-from worker_cache._datasets.view import CacheView
-from worker_cache._disk.folder import size_of
-from worker_cache._disk.sizes import format_size
 from worker_cache._errors import CacheError
-from worker_cache._identity import generators
-from worker_cache._identity.keys import plain_index
-from worker_cache._store.protocol import Key
+from worker_cache._records.disk.folder import size_of
+from worker_cache._records.disk.sizes import format_size
+from worker_cache._records.keys import plain_index
+from worker_cache._records.stores.protocol import Key
+from worker_cache._reflection import generators
 from worker_cache._system import processes
 from worker_cache._transport.failures import Failure
+from worker_cache._validity.policy import Verdict
 
 #: Short enough for a lively bar and a prompt Ctrl-C, long enough that the messages cost nothing.
 _JOB_SECONDS = 0.1
 _LARGEST_JOB = 4096
 
 
-class Manner(NamedTuple):
+class FillOptions(NamedTuple):
     skips_errors: bool
     #: In the place of the dataset's `decode_batch`.
     batch_size: int | None
@@ -51,7 +51,7 @@ class _Report(NamedTuple):
 
 def settle(view: CacheView) -> bool:
     """Make the checks that are due, and say whether the cache may be used. This decodes."""
-    return view.cache.trust.access(view.source, settle=True) is not None
+    return view.cache.guard.access(view.source, settle=True) is not None
 
 
 def prove(view: CacheView, setup: WorkerSetup, indices: Sequence[Any]) -> CacheView:
@@ -66,32 +66,32 @@ def _prove(indices: list[Any], view: CacheView) -> None:
 
 
 def warm(
-    view: CacheView, setup: WorkerSetup, indices: Iterable[Any] | None, progress: bool, manner: Manner
+    view: CacheView, setup: WorkerSetup, indices: Iterable[Any] | None, progress: bool, fill_options: FillOptions
 ) -> dict[Any, str]:
     """Returns the samples that were skipped."""
     cache = view.cache
     wanted = view.all_indices() if indices is None else list(indices)
     options = cache.location.options
-    if options.read_only and (not options.is_anothers or view.missing(wanted, cache.contents())):
+    if options.read_only and (not options.lacks_write_permission or view.missing(wanted, cache.contents())):
         raise CacheError(f"cannot warm {cache.location.path}: {cache.location.why_read_only()}")
     if not len(wanted):
         return {}
     view = prove(view, setup, wanted)
-    for index in bad_samples.spread(wanted) if manner.skips_errors else ():
+    for index in bad_samples.spread(wanted) if fill_options.skips_errors else ():
         view = prove(view, setup, [index])
     cache = view.cache
     view.source.watch.begin_epoch()
     # After a `worker_init_fn`, only a worker knows what state the dataset is in.
-    known = cache.trust.known(view.source) if setup.worker_init_fn is None else None
+    known = cache.guard.known(view.source) if setup.worker_init_fn is None else None
     settled = known is not None and known.verdict == Verdict.SETTLED
-    has_entries = cache.location.has_rivals() or cache.contents().entries
+    has_entries = cache.location.has_other_variants() or cache.contents().entries
     # The check comes first, because it may move the dataset to another folder.
     if not settled and has_entries and not run_one(view, setup, settle):
         return {}
-    batch_size = manner.batch_size or view.source.batch_size
-    if not setup.count and (manner.batch_size or options.decode_batch):
+    batch_size = fill_options.batch_size or view.source.batch_size
+    if not setup.count and (fill_options.batch_size or options.decode_batch):
         with cache.shared.editing() as facts:
-            facts.is_checked_at_home = True
+            facts.is_checked_in_main_process = True
     todo = wanted if view.source.files is not None else view.missing(wanted, cache.contents())
     # One bar for each machine: every rank walks all of the missing samples, whoever decodes them.
     quiet = not progress or not processes.is_first_on_its_node()
@@ -110,10 +110,12 @@ def warm(
         JobPool(view, setup) as pool,
     ):
         bar.set_postfix_str(format_size(size_of(cache.location.path)))
-        filling = _Filling(pool, bar, view, manner, max(setup.count, 1), batch_size, is_hopeful=bool(has_entries))
+        filling = _Filling(
+            pool, bar, view, fill_options, max(setup.count, 1), batch_size, has_decoded_any=bool(has_entries)
+        )
         failed = filling.run(todo)
     warned = cache.shared.facts.warned
-    if manner.skips_errors and "fallback" in warned and warned.isdisjoint(("full", "failed", "changed")):
+    if fill_options.skips_errors and "fallback" in warned and warned.isdisjoint(("full", "failed", "changed")):
         return {**dict.fromkeys(map(plain_index, view.missing(todo, cache.contents())), bad_samples.FALLBACK), **failed}
     return failed
 
@@ -123,27 +125,27 @@ class _Filling:
     pool: JobPool
     bar: _Bar
     view: CacheView
-    manner: Manner
+    fill_options: FillOptions
     workers: int
     batch_size: int
     #: Whether any sample is known to decode.
-    is_hopeful: bool
+    has_decoded_any: bool
     failed: dict[Any, str] = dataclasses.field(default_factory=dict)
 
     def run(self, todo: Sequence[Any]) -> dict[Any, str]:
         # First whatever nobody else is decoding, then the rest. That shares the work between ranks with no barrier.
         busy = self._pass(todo, wait=False)
-        if busy and not self.is_hopeful and self.failed:
+        if busy and not self.has_decoded_any and self.failed:
             self._pass(bad_samples.spread(todo), wait=True, shows=False)
-        if busy and (self.is_hopeful or not self.failed):
+        if busy and (self.has_decoded_any or not self.failed):
             self._pass(busy, wait=True)
-        if self.failed and not self.is_hopeful:
+        if self.failed and not self.has_decoded_any:
             raise bad_samples.giving_up(self.failed)
         return self.failed
 
     def _pass(self, todo: Sequence[Any], *, wait: bool, shows: bool = True) -> list[Any]:
         """Returns the samples that are left. It starts no more jobs if it has seen only failures for long."""
-        schedule = _Schedule(todo, self.workers, self.batch_size, functools.partial(_fill, wait, self.manner))
+        schedule = _Schedule(todo, self.workers, self.batch_size, functools.partial(_fill, wait, self.fill_options))
         busy = []
         with contextlib.closing(self.pool.run(schedule)) as reports:
             for report in reports:
@@ -152,12 +154,12 @@ class _Filling:
                 schedule.note(report)
                 busy += report.busy
                 self.failed.update(report.failed)
-                self.is_hopeful |= report.done > 0
+                self.has_decoded_any |= report.done > 0
                 self.bar.set_postfix_str(format_size(size_of(self.view.cache.location.path)), refresh=False)
                 self.bar.update((report.done + len(report.failed)) * shows)
                 if report.stop:
                     return []
-                if not wait and not self.is_hopeful and len(self.failed) >= bad_samples.ENOUGH_TO_DOUBT:
+                if not wait and not self.has_decoded_any and len(self.failed) >= bad_samples.FAILURES_BEFORE_PROBING:
                     schedule.is_halted = True
         return [*busy, *schedule.rest()]
 
@@ -191,13 +193,13 @@ class _Schedule:
         return self._indices[self._start :]
 
 
-def _fill(wait: bool, manner: Manner, indices: list[Any], view: CacheView) -> _Report:
+def _fill(wait: bool, fill_options: FillOptions, indices: list[Any], view: CacheView) -> _Report:
     cache, source = view.cache, view.source
     start, done = time.monotonic(), 0
     busy: list[Any] = []
     failed: dict[Any, str] = {}
     with generators.preserved(source.watch.generators if not processes.is_helper() else ()):
-        stored, batch_failure = _fill_in_batches(indices, manner, view)
+        stored, batch_failure = _fill_in_batches(indices, fill_options, view)
         for index in indices:
             try:
                 (key,), (argument,) = view.keyed([index])
@@ -208,7 +210,7 @@ def _fill(wait: bool, manner: Manner, indices: list[Any], view: CacheView) -> _R
                 else:
                     busy.append(index)
             except Exception as error:
-                if not manner.skips_errors or isinstance(error, Warning):
+                if not fill_options.skips_errors or isinstance(error, Warning):
                     return _Report(done, busy, time.monotonic() - start, failed, failure=failure_in(error, index))
                 failed[plain_index(index)] = bad_samples.describe(view, index, error)
     # A batch that fails although its samples do not, as for lack of memory, is no bad file.
@@ -216,13 +218,13 @@ def _fill(wait: bool, manner: Manner, indices: list[Any], view: CacheView) -> _R
 
 
 def _can_store(view: CacheView) -> bool:
-    access = view.cache.trust.access(view.source)
+    access = view.cache.guard.access(view.source)
     return not view.cache.budget.is_paused() and access is not None and access.may_write
 
 
-def _fill_in_batches(indices: list[Any], manner: Manner, view: CacheView) -> tuple[set[Key], Failure | None]:
+def _fill_in_batches(indices: list[Any], fill_options: FillOptions, view: CacheView) -> tuple[set[Key], Failure | None]:
     """The keys that were decoded. The samples of a batch that fails are left to be tried singly."""
-    source, size = view.source, manner.batch_size or view.source.batch_size
+    source, size = view.source, fill_options.batch_size or view.source.batch_size
     stored: set[Key] = set()
     failure = None
     source.asked_batch_size = size

@@ -8,24 +8,22 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from worker_cache._cache.cache import Cache
-from worker_cache._cache.location import Location
-from worker_cache._cache.options import Options, require_callable, require_choice
-from worker_cache._cache.source import Source
 from worker_cache._cache.stats import CacheStats
-from worker_cache._datasets import old_pickles, uncached
+from worker_cache._datasets import uncached
 from worker_cache._datasets.forwarding import forwarded
 from worker_cache._datasets.identities import manifest_for
-from worker_cache._datasets.indexing import length_of, unwrap_subsets
-from worker_cache._disk.manifest import Manifest
 from worker_cache._errors import CacheWarning
-from worker_cache._identity.parts import dataset_parts
+from worker_cache._records.disk.manifest import Manifest
+from worker_cache._records.location import Location
+from worker_cache._records.options import Options, require_callable, require_choice
+from worker_cache._source.whole import length_of, unwrap_subsets
 from worker_cache._system import support
 from worker_cache._torch import probes
 from worker_cache._transport.sharing import STRATEGIES
+from worker_cache._validity.identity.parts import dataset_parts
+from worker_cache._validity.source import Source
 
 W = TypeVar("W", bound="Wrapper")
-
-old_pickles.register()
 
 
 def guards_descriptors(dataset: object) -> bool:
@@ -64,7 +62,7 @@ class Wrapper:
         """Find the cache by the dataset's identity, and start a run."""
         raise NotImplementedError
 
-    def _source_like(self, heritage: Any) -> Source:
+    def _source_like(self, original: Any) -> Source:
         """The source for a copy of a wrapper whose run goes on."""
         raise NotImplementedError
 
@@ -72,7 +70,9 @@ class Wrapper:
         """Entries, size and completeness."""
         raise NotImplementedError
 
-    def _manifest(self, kind: str, dataset: Any, source: Source, **more_parts: str) -> Manifest:
+    def _manifest(
+        self, kind: str, dataset: Any, source: Source, more_parts: dict[str, str], batched_parts: dict[str, str]
+    ) -> Manifest:
         options = self._options
 
         def find_parts(generators: Container[int] | None) -> tuple[dict[str, str], bool]:
@@ -82,7 +82,7 @@ class Wrapper:
             return {**parts, **more_parts}, dropped_a_generator
 
         length = length_of(dataset) if kind == "dataset" else None
-        return manifest_for(kind, type(dataset).__name__, length, options, source.watch, find_parts)
+        return manifest_for(kind, type(dataset).__name__, length, options, source.watch, find_parts, batched_parts)
 
     def _open(self, source: Source, location: Location) -> None:
         location.establish(type(unwrap_subsets(self.dataset)[1]))
@@ -93,7 +93,7 @@ class Wrapper:
 
     def __getstate__(self) -> dict[str, Any]:
         self._catch_up()
-        return {**vars(self), "_cache": self._cache.location, "_source": self._source.heritage()}
+        return {**vars(self), "_cache": self._cache.location, "_source": self._source.original_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _final_stats=None)

@@ -9,14 +9,15 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from worker_cache._datasets import seeds
-from worker_cache._datasets.indexing import length_of
+from worker_cache._batching import seeds
 from worker_cache._loader.draws import States, samplers_of
 from worker_cache._loader.epochs import counters_of, numbers
+from worker_cache._source.whole import length_of
 
 _VERSION_KEY, _VERSION = "worker_cache", 1
-#: The moments at which an epoch's order may be decided: the call of `iter` on the loader, that on the sampler, and
-#: the sampler's first batch.
+#: The fields that have another name in a saved state.
+_SAVED_AS = {"generator_states": "moments"}
+#: An epoch's order may be drawn at any of three stages: in `iter(loader)`, in `iter(sampler)`, or for the first batch.
 EPOCH, START, FIRST_DRAW = "epoch", "start", "first draw"
 
 
@@ -31,8 +32,8 @@ class Bookmark:
     position: int = 0
     #: Whether it was made after an epoch's last batch, and so stands at the start of the next.
     follows_an_epoch: bool = False
-    #: For each moment, the states of the generators just before it.
-    moments: dict[str, States] = dataclasses.field(default_factory=dict)
+    #: For each stage, the states of the generators just before it.
+    generator_states: dict[str, States] = dataclasses.field(default_factory=dict)
     #: The samplers' epoch numbers when the epoch began, and those that the loop had announced when this was saved.
     sampler_epochs: list[int] = dataclasses.field(default_factory=list)
     announced_epochs: list[int] = dataclasses.field(default_factory=list)
@@ -50,7 +51,8 @@ class Bookmark:
         return cls(sizes_of(loader), seeds.rank(), sampler_epochs=numbers(counters_of(loader)))
 
     def as_dict(self) -> dict[str, Any]:
-        return {_VERSION_KEY: _VERSION, **dataclasses.asdict(self)}
+        fields = {_SAVED_AS.get(name, name): value for name, value in dataclasses.asdict(self).items()}
+        return {_VERSION_KEY: _VERSION, **fields}
 
     @classmethod
     def from_dict(cls, state: Any) -> Bookmark:
@@ -59,7 +61,7 @@ class Bookmark:
         if state[_VERSION_KEY] != _VERSION:
             raise ValueError("this loader state was saved by a later worker_cache. Upgrade worker-cache.")
         try:
-            return cls(**{field.name: copy.deepcopy(state[field.name]) for field in dataclasses.fields(cls)})
+            return cls(*(copy.deepcopy(state[_SAVED_AS.get(each.name, each.name)]) for each in dataclasses.fields(cls)))
         except KeyError as error:
             raise ValueError(f"this loader state lacks {error}. Pass all that state_dict() returned.") from None
 

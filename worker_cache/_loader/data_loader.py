@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch.utils.data
 
-from worker_cache._datasets.caches import caches_of
+from worker_cache._batching.caches import caches_of
 from worker_cache._loader import epochs, resuming
 from worker_cache._loader.iterator import BatchIterator, History, new_meter
 from worker_cache._loader.stats import LoaderStats

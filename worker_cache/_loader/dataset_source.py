@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
-from worker_cache._datasets import seeds
-from worker_cache._datasets.caches import Caches, caches_of
-from worker_cache._datasets.view import view_of
+from worker_cache._batching import seeds
+from worker_cache._batching.caches import Caches, caches_of
+from worker_cache._batching.view import view_of
 from worker_cache._loader.order import Order, SeededIndices
 from worker_cache._loader.read_ahead import ReadAhead
 from worker_cache._loader.stream_resume import ResumedStream, StreamStart

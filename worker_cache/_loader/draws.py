@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import random
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader, Sampler
 
-from worker_cache._identity import origins
-from worker_cache._identity.generators import GENERATOR_TYPES
+from worker_cache._reflection import origins
+from worker_cache._reflection.generators import GENERATOR_TYPES, GLOBAL, TORCH, set_state, state_of
 
 #: By the generator's name, in plain values that any checkpoint can hold.
 States = dict[str, Any]
-
-TORCH = "torch"
-_GLOBAL: dict[str, Any] = {TORCH: torch.default_generator, "random": random, "numpy": np.random}
 
 
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:
@@ -40,29 +34,29 @@ class Generators:
         held = {"loader": loader.generator}
         for number, sampler in enumerate(samplers_of(loader)):
             held.update({f"{number}.{name}": value for name, value in origins.own_dict(sampler).items()})
-        self._named = dict(_GLOBAL)
+        self._named = dict(GLOBAL)
         for name, value in held.items():
             has_state = isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
             if has_state and not any(value is each for each in self._named.values()):
                 self._named[name] = value
 
     def states(self, names: Iterable[str] | None = None) -> States:
-        return {name: _state(self._named[name]) for name in (self._named if names is None else names)}
+        return {name: state_of(self._named[name]) for name in (self._named if names is None else names)}
 
     def usual_states(self) -> States:
         """Without Python's and NumPy's global generators, which few samplers use."""
-        return self.states(name for name in self._named if name == TORCH or name not in _GLOBAL)
+        return self.states(name for name in self._named if name == TORCH or name not in GLOBAL)
 
     def restore(self, states: States) -> None:
         for name in states.keys() & self._named.keys():
-            _set_state(self._named[name], states[name])
+            set_state(self._named[name], states[name])
 
 
 class PrivateStates:
     """Stands in for global generators while a resumed sampler draws, and leaves the program's own alone."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        self._states = _global_states({TORCH, *(name for name in names if name in _GLOBAL)})
+        self._states = _global_states({TORCH, *(name for name in names if name in GLOBAL)})
         self._programs = self._states
         self._is_in_use = False
 
@@ -87,37 +81,9 @@ class PrivateStates:
 
 
 def _global_states(names: Iterable[str]) -> States:
-    return {name: _state(_GLOBAL[name]) for name in names}
+    return {name: state_of(GLOBAL[name]) for name in names}
 
 
 def _restore_global(states: States) -> None:
     for name, state in states.items():
-        _set_state(_GLOBAL[name], state)
-
-
-def _state(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return base64.b64encode(generator.get_state().numpy().data).decode()
-    if isinstance(generator, np.random.Generator):
-        return _without_arrays(generator.bit_generator.state)
-    return (
-        generator.getstate() if hasattr(generator, "getstate") else _without_arrays(generator.get_state(legacy=False))
-    )
-
-
-def _without_arrays(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_arrays(item) for key, item in value.items()}
-    return value.tolist() if isinstance(value, np.ndarray) else value
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(base64.b64decode(state)), dtype=torch.uint8))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif hasattr(generator, "setstate"):
-        version, words, spare = state
-        generator.setstate((version, tuple(words), spare))
-    else:
-        generator.set_state(state)
+        set_state(GLOBAL[name], state)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from worker_cache._identity import origins
 from worker_cache._loader.draws import samplers_of
+from worker_cache._reflection import origins
 
 _NAMES = ("epoch", "current_epoch", "cur_epoch")
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from worker_cache._datasets.indexing import unwrap_subsets
 from worker_cache._datasets.wrapper import guards_descriptors
-from worker_cache._identity import generators
+from worker_cache._reflection import generators
+from worker_cache._source.whole import unwrap_subsets
 from worker_cache._system import limits, support
 from worker_cache._torch import loaders, tensors
 from worker_cache._transport import descriptors

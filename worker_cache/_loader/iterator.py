@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from worker_cache._datasets.caches import Caches, caches_of
+from worker_cache._batching.caches import Caches, caches_of
 from worker_cache._datasets.iterable import CachedIterableDataset
 from worker_cache._loader import epochs, obstacles, resuming, stream_resume
 from worker_cache._loader.bookmark import Bookmark

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from worker_cache._datasets.caches import Caches
-from worker_cache._datasets.view import CacheView
-from worker_cache._pipelines.fusing.fusion import Fusion
-from worker_cache._pipelines.steps import name_of
+from worker_cache._batching.caches import Caches
+from worker_cache._batching.fused.fusion import Fusion
+from worker_cache._batching.view import CacheView
+from worker_cache._source.steps import name_of
 
 _ON_BATCHES = "Apply it to whole batches in the training loop, or on the GPU."
 

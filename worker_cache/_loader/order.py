@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
 from xxhash import xxh3_64_hexdigest
 
-from worker_cache._datasets import seeds
-from worker_cache._datasets.indexing import length_of
+from worker_cache._batching import seeds
 from worker_cache._errors import CacheWarning
-from worker_cache._identity import generators
 from worker_cache._loader import epochs
 from worker_cache._loader.bookmark import EPOCH, FIRST_DRAW, START, Bookmark
-from worker_cache._loader.draws import TORCH, Generators, PrivateStates, States, samplers_of
+from worker_cache._loader.draws import Generators, PrivateStates, States, samplers_of
+from worker_cache._reflection import generators
+from worker_cache._reflection.generators import TORCH
+from worker_cache._source.whole import length_of
 
 Indices = list[Any] | NDArray[np.int64]
 
@@ -86,11 +87,11 @@ class Order:
         self._mark = mark = Bookmark.at_the_start(self._loader)
         self._taken = self._first_position = mark.position = 0 if resumed is None else resumed.position
         self._private = self._private_states(resumed)
-        with self._aside():
+        with self._with_own_generators():
             if resumed is not None:
-                self._generators.restore(resumed.moments.get(EPOCH, {}))
+                self._generators.restore(resumed.generator_states.get(EPOCH, {}))
                 self.epochs = resumed.epochs
-            mark.moments[EPOCH], mark.epochs = self._generators.usual_states(), self.epochs
+            mark.generator_states[EPOCH], mark.epochs = self._generators.usual_states(), self.epochs
             mark.epoch_seed = (resumed and resumed.position and resumed.epoch_seed) or self._new_epoch_seed()
             self.epochs += 1
             yield
@@ -99,13 +100,13 @@ class Order:
         if resumed is None:
             return self._private if self._private is not None and self._private.has_been_alone() else None
         # A program that has restored torch's generator itself expects the epoch's start to draw from it.
-        if not resumed.position and self._generators.states([TORCH])[TORCH] == resumed.moments.get(EPOCH, {}).get(
-            TORCH
-        ):
+        if not resumed.position and self._generators.states([TORCH])[TORCH] == resumed.generator_states.get(
+            EPOCH, {}
+        ).get(TORCH):
             return None
-        return PrivateStates(name for states in resumed.moments.values() for name in states)
+        return PrivateStates(name for states in resumed.generator_states.values() for name in states)
 
-    def _aside(self) -> contextlib.AbstractContextManager[None]:
+    def _with_own_generators(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._private is None else self._private.in_use()
 
     def _new_epoch_seed(self) -> int:
@@ -119,15 +120,15 @@ class Order:
         return seeds.mixed(self._mark.epoch_seed or 0, self._mark.rank, self._taken + ahead)
 
     @contextlib.contextmanager
-    def _moment(self, name: str) -> Iterator[None]:
+    def _stage(self, name: str) -> Iterator[None]:
         """Note the states of the generators that the sampler draws from now. After a resume, restore them first."""
-        with self._aside():
+        with self._with_own_generators():
             if self._resumed is not None:
-                self._generators.restore(self._resumed.moments.get(name, {}))
+                self._generators.restore(self._resumed.generator_states.get(name, {}))
             before = self._generators.states()
             yield
             after = self._generators.states()
-        self._mark.moments[name] = {name: state for name, state in before.items() if state != after[name]}
+        self._mark.generator_states[name] = {name: state for name, state in before.items() if state != after[name]}
 
     def restart(self) -> None:
         counters = epochs.counters_of(self._loader)
@@ -136,7 +137,7 @@ class Order:
             for counter, epoch in zip(counters, self._resumed.sampler_epochs, strict=False):
                 counter.set(epoch)
         self._mark.sampler_epochs = epochs.numbers(counters)
-        with self._moment(START):
+        with self._stage(START):
             started = _only_advancing(iter(self._sampler))
         self._undrawn = _as_lists_or_arrays(self._sampler, started) if self._for_gathering else started
         self._awaits_first_draw = True
@@ -145,14 +146,14 @@ class Order:
 
     def _draw_first(self) -> None:
         self._awaits_first_draw = False
-        with self._moment(FIRST_DRAW):
+        with self._stage(FIRST_DRAW):
             first = list(itertools.islice(self._undrawn, 1))
         self._undrawn = itertools.chain(first, self._undrawn)
         if self._resumed is not None and self._resumed.position:
             self._skip(self._undrawn, self._resumed)
 
     def _skip(self, batches: Iterator[Any], resumed: Bookmark) -> None:
-        with self._aside():
+        with self._with_own_generators():
             self._last_received = next(itertools.islice(batches, resumed.position - 1, None), None)
         if resumed.last_batch not in ("", _digest(self._last_received)):
             message = (
@@ -182,18 +183,20 @@ class Order:
         return self._has_ended
 
     def bookmark(self) -> Bookmark:
-        moments = dict(self._mark.moments)
-        if FIRST_DRAW not in moments:
-            with self._aside():
-                moments[FIRST_DRAW] = self._generators.usual_states()
+        generator_states = dict(self._mark.generator_states)
+        if FIRST_DRAW not in generator_states:
+            with self._with_own_generators():
+                generator_states[FIRST_DRAW] = self._generators.usual_states()
         is_in_order = getattr(self._loader, "in_order", True) or self._loader.num_workers < 2
         last_batch = "" if self._last_received is None else _digest(self._last_received)
-        return dataclasses.replace(self._mark, moments=moments, last_batch=last_batch, is_in_order=is_in_order)
+        return dataclasses.replace(
+            self._mark, generator_states=generator_states, last_batch=last_batch, is_in_order=is_in_order
+        )
 
     def usual_states(self) -> States:
         """Those from which the next epoch would start."""
         is_private = self._private is not None and self._private.has_been_alone()
-        with self._aside() if is_private else contextlib.nullcontext():
+        with self._with_own_generators() if is_private else contextlib.nullcontext():
             return self._generators.usual_states()
 
     def upcoming(self, count: int) -> collections.deque[Indices]:
@@ -201,7 +204,7 @@ class Order:
         if count > len(self._drawn):
             if self._awaits_first_draw:
                 self._draw_first()
-            with self._aside():
+            with self._with_own_generators():
                 self._drawn.extend(itertools.islice(self._undrawn, count - len(self._drawn)))
         return self._drawn
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from worker_cache._cache import windows
-from worker_cache._cache.fetch import Fetcher, fetcher_of
-from worker_cache._datasets.view import CacheView
+from worker_cache._batching import windows
+from worker_cache._batching.view import CacheView
+from worker_cache._records.fetch import Fetcher, fetcher_of
 
 _BATCHES_BETWEEN_PROBES = 16
 

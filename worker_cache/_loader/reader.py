@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from worker_cache._cache.fetch import Builder, Positions
-from worker_cache._cache.gather import Gather
+from worker_cache._batching.caches import Caches
+from worker_cache._batching.fused.batches import FusedBatches
+from worker_cache._batching.gather import Gather
 from worker_cache._cache.joint_fetch import JointFetcher, Part
-from worker_cache._datasets import indexing
-from worker_cache._datasets.caches import Caches
 from worker_cache._loader.order import Indices, as_list
-from worker_cache._pipelines.fusing.batches import FusedBatches
+from worker_cache._records.fetch import Builder, Positions
+from worker_cache._source import whole
 
 
 class Reader:
@@ -54,7 +54,7 @@ class Reader:
         if self._has_subsets:
             pairs = zip(members.tolist(), keys.tolist(), strict=True)
             keys = np.array(
-                [indexing.through(self._caches.views[each].subsets, [key])[0] for each, key in pairs], np.int64
+                [whole.through(self._caches.views[each].subsets, [key])[0] for each, key in pairs], np.int64
             )
         if np.count_nonzero(keys.view(np.uint64) >= self._lengths[members]):
             raise IndexError("such an index has a named key")

@@ -8,14 +8,15 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from worker_cache._datasets import seeds
+from worker_cache._batching import seeds
 from worker_cache._datasets.iterable import CachedIterableDataset
 from worker_cache._errors import CacheWarning
 from worker_cache._loader import bookmark as bookmarks
 from worker_cache._loader import epochs
 from worker_cache._loader.bookmark import Bookmark
-from worker_cache._loader.draws import TORCH, Generators, samplers_of
+from worker_cache._loader.draws import Generators, samplers_of
 from worker_cache._loader.order import Order
+from worker_cache._reflection.generators import TORCH
 
 
 def bookmark_of(loader: DataLoader[Any], order: Order | None) -> Bookmark:
@@ -24,11 +25,11 @@ def bookmark_of(loader: DataLoader[Any], order: Order | None) -> Bookmark:
         mark = order.bookmark()
     else:
         mark = Bookmark.at_the_start(loader)
-        mark.moments[bookmarks.EPOCH] = (Generators(loader) if order is None else order).usual_states()
+        mark.generator_states[bookmarks.EPOCH] = (Generators(loader) if order is None else order).usual_states()
         mark.follows_an_epoch = order is not None
         if order is not None and loader.persistent_workers and loader.num_workers:
             # This loader would not draw its workers' seeds again, as the resumed one will.
-            mark.moments[bookmarks.START] = mark.moments[bookmarks.EPOCH]
+            mark.generator_states[bookmarks.START] = mark.generator_states[bookmarks.EPOCH]
             mark.epochs = order.epochs
         elif order is not None and order.is_distributed:
             mark.epochs = order.epochs
@@ -63,16 +64,16 @@ def accepted(loader: DataLoader[Any], state: Any) -> Bookmark | None:
 def _adapt_to_this_rank(loader: DataLoader[Any], mark: Bookmark) -> None:
     """A checkpoint holds one rank's state. A sampler that deals samples to ranks draws alike on all of them."""
     deals = any(hasattr(each, "num_replicas") or epochs.has_set_epoch(each) for each in samplers_of(loader))
-    drew = mark.moments.get(bookmarks.START) or mark.moments.get(bookmarks.FIRST_DRAW)
+    drew = mark.generator_states.get(bookmarks.START) or mark.generator_states.get(bookmarks.FIRST_DRAW)
     if not deals and not isinstance(loader.dataset, IterableDataset):
-        mark.moments.clear()
+        mark.generator_states.clear()
         if drew and mark.position:
             warn(
                 f"The loader's state is that of rank {mark.rank}, and each rank shuffles for itself, so this rank goes "
                 "on in another order. Use a DistributedSampler, or save a state for each rank."
             )
     # The workers' seeds stay this rank's own.
-    mark.moments.get(bookmarks.EPOCH, {}).pop(TORCH, None)
+    mark.generator_states.get(bookmarks.EPOCH, {}).pop(TORCH, None)
     mark.rank, mark.last_batch = seeds.rank(), ""
 
 

@@ -9,18 +9,18 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from worker_cache._cache.gather import Gather
+from worker_cache._batching.caches import Caches, caches_of
+from worker_cache._batching.fused.batches import FusedBatches
+from worker_cache._batching.gather import Gather
+from worker_cache._batching.view import CacheView
 from worker_cache._cache.joint_fetch import JointFetcher, Part
-from worker_cache._cache.policy import Verdict
-from worker_cache._datasets.caches import Caches, caches_of
 from worker_cache._datasets.jobs import WorkerSetup, run_one
-from worker_cache._datasets.view import CacheView
 from worker_cache._loader import obstacles
 from worker_cache._loader.order import Indices, as_list
 from worker_cache._loader.reader import Reader
-from worker_cache._pipelines.fusing.batches import FusedBatches
 from worker_cache._system.buffers import BufferPool
 from worker_cache._torch import loaders
+from worker_cache._validity.policy import Verdict
 
 
 def _approvals(indices: list[Any], caches: Caches) -> list[object]:
@@ -33,7 +33,7 @@ def _approval(view: CacheView, indices: list[Any]) -> object:
     if view.needs_proof:
         view = view.proved(indices)
     can_serve = (view.is_as_stored or view.fusion() is not None) and not view.needs_proof
-    access = view.cache.trust.access(view.source, settle=True) if can_serve else None
+    access = view.cache.guard.access(view.source, settle=True) if can_serve else None
     return _reading(view, access.folder.generation) if access and access.verdict == Verdict.SETTLED else None
 
 
@@ -102,7 +102,7 @@ class Route:
 
     def _trusted_generation(self, loader: DataLoader[Any], number: int, view: CacheView) -> Hashable:
         if not _has_worker_init(loader):
-            access = view.cache.trust.known(view.source)
+            access = view.cache.guard.known(view.source)
             return access.folder.generation if access is not None and access.verdict is Verdict.SETTLED else None
         folder = view.cache.location.folder()
         generation = None if folder is None else folder.generation
@@ -129,7 +129,7 @@ def _is_worth_checking(loader: DataLoader[Any], caches: Caches, batch: list[Any]
 
 
 def _holds(loader: DataLoader[Any], view: CacheView, indices: list[Any]) -> bool:
-    if not _has_worker_init(loader) and view.cache.trust.known(view.source) is None:
+    if not _has_worker_init(loader) and view.cache.guard.known(view.source) is None:
         return False
     return view.holds(indices)
 

@@ -12,20 +12,20 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from worker_cache._cache.cache import Cache, pack_sample
-from worker_cache._cache.location import FAULTS
-from worker_cache._cache.shared_state import PassPlan
-from worker_cache._cache.source import Source
-from worker_cache._cache.trust import SHARED_PIPE
-from worker_cache._disk import folder as folders
-from worker_cache._disk import recordings
-from worker_cache._disk.folder import Folder
-from worker_cache._disk.recordings import Ending, Shard
 from worker_cache._errors import CacheError, CacheWarning, StaleCacheWarning, UncacheableError
-from worker_cache._identity import generators
-from worker_cache._identity.keys import named_key
+from worker_cache._records.disk import folder as folders
+from worker_cache._records.disk import recordings
+from worker_cache._records.disk.folder import Folder
+from worker_cache._records.disk.recordings import Ending, Shard
+from worker_cache._records.keys import named_key
+from worker_cache._records.location import FAULTS
+from worker_cache._records.shared_state import PassPlan
+from worker_cache._reflection import generators
 from worker_cache._streams.cursor import Cursor
 from worker_cache._streams.planning import END, Planner, note_agreement, open_live
 from worker_cache._streams.reading import RecordingReader, content_of, open_recording
+from worker_cache._validity.guard import SHARED_PIPE
+from worker_cache._validity.source import Source
 
 _WATCHED_FOR_DRAWS = 16
 _READ_AHEAD = 16
@@ -40,10 +40,10 @@ class Pass:
         source: Source,
         start: Callable[[], Iterator[Any]],
         shard: Shard,
-        clue: object,
+        pass_token: object,
         cursor: Cursor,
     ):
-        """`clue` is the same in all the workers of a pass, and usually differs between passes."""
+        """`pass_token` is the same in all the workers of a pass, and usually differs between passes."""
         self._cache, self._location, self._shared, self._reader = (
             cache,
             cache.location,
@@ -56,19 +56,19 @@ class Pass:
         self._files = source.stamp(None)
         self._live: Iterator[Any] | None = None
         self._location.folder()
-        self.plan = self._join(clue, cursor)
+        self.plan = self._join(pass_token, cursor)
         unique = (self._shared.address, shard._replace(worker=0), self.plan.number)
         self._pass_id = xxh3_64_intdigest(ascii(unique).encode()) | 1
 
-    def _join(self, clue: object, cursor: Cursor) -> PassPlan:
+    def _join(self, pass_token: object, cursor: Cursor) -> PassPlan:
         """The first worker to arrive decides for all. If only some replayed, samples could be repeated."""
         group, worker = self._shard._replace(worker=0), self._shard.worker
         with self._shared.checking(120 * self._cache.decoder.patience()):
             plan = self._shared.facts.plans.get(group)
-            if plan is None or not plan.awaits(worker, clue):
+            if plan is None or not plan.awaits(worker, pass_token):
                 planner = Planner(self._cache, self._source, self._start, self._shard, self._state, self._files)
                 number = 1 if plan is None else plan.number + 1
-                plan = PassPlan(number, clue, *planner.plan(), frozenset(), cursor.seed, cursor.epoch)
+                plan = PassPlan(number, pass_token, *planner.plan(), frozenset(), cursor.seed, cursor.epoch)
                 self._live = planner.live
             with self._shared.editing() as facts:
                 facts.plans[group] = plan._replace(joined=plan.joined | {worker})

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from worker_cache._cache.cache import Cache
-from worker_cache._cache.shared_state import SharedState
-from worker_cache._cache.source import Source
 from worker_cache._codec.compare import difference
-from worker_cache._disk import recordings
-from worker_cache._disk.recordings import Shard
 from worker_cache._errors import CacheError, StaleCacheWarning
-from worker_cache._identity import generators
-from worker_cache._identity.watch import State
+from worker_cache._records.disk import recordings
+from worker_cache._records.disk.recordings import Shard
+from worker_cache._records.shared_state import SharedState
+from worker_cache._reflection import generators
 from worker_cache._streams.reading import RecordingReader, content_of, ending_of
+from worker_cache._validity.change.watch import State
+from worker_cache._validity.source import Source
 
 
 class Plan(NamedTuple):
@@ -69,13 +69,13 @@ class Planner:
             )
             return RECORD
         # A few samples cannot show that a changed stream was not lengthened or filtered.
-        if endings[0].state not in (state.changes, state.released or state.changes):
+        if endings[0].state not in (state.changes, state.earlier_digest or state.changes):
             self._warn_stale("stale", f"reads {state.names or 'state'}, which has changed, so it is recorded again")
             return RECORD
         if (pass_id, state[:2]) in self._shared.facts.trusted_recordings or not options.spot_check:
             return Plan(pass_id)
         if self._cache.decoder.checks_left() < CHECKS:
-            return Plan(pass_id) if state.changes or state.doubts else RECORD
+            return Plan(pass_id) if state.changes or state.incidental else RECORD
         if self._source.watch.handles.shares_a_pipe():
             return LIVE
         if self._agrees(pass_id):

@@ -10,15 +10,15 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from worker_cache._cache.cache import Cache
-from worker_cache._cache.fetch import fetcher_of
-from worker_cache._cache.location import FAULTS
 from worker_cache._codec.deserialize import deserialize
 from worker_cache._codec.serialize import serialize
-from worker_cache._disk import recordings
-from worker_cache._disk.folder import Folder
-from worker_cache._disk.record import Record
-from worker_cache._disk.recordings import Ending, Shard
 from worker_cache._errors import DamageError, UncacheableError
+from worker_cache._records.disk import recordings
+from worker_cache._records.disk.folder import Folder
+from worker_cache._records.disk.record import Record
+from worker_cache._records.disk.recordings import Ending, Shard
+from worker_cache._records.fetch import fetcher_of
+from worker_cache._records.location import FAULTS
 
 
 def content_of(layout: bytes, body: Any) -> int:

@@ -1,1 +1,1 @@
-"""Every use of a private name of torch, each with a probe and a fallback."""
+"""What we need of torch beyond its everyday interface. Each use of a private name has a probe and a fallback."""

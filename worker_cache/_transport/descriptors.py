@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import gc
 
-from worker_cache._cache import open_folders
 from worker_cache._errors import LoaderError
+from worker_cache._records import open_folders
 from worker_cache._system import limits
 
 #: In the parent: both ends of the worker's index queue, and two pipes to watch its life.

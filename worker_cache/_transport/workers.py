@@ -11,8 +11,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from worker_cache._cache import shared_state
 from worker_cache._errors import LoaderError
+from worker_cache._records import shared_state
 from worker_cache._system.offsets import separate_offsets
 from worker_cache._system.semaphores import unlink_semaphores
 from worker_cache._torch import loaders

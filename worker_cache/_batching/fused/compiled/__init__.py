@@ -1,0 +1,1 @@
+"""The code that Numba compiles. It works on the arrays of `structs.py`, and knows nothing of torch."""

@@ -1,1 +1,0 @@
-"""What makes two caches the same: the code that decoding reaches, and the state that it works on."""

@@ -1,0 +1,126 @@
+"""The mmap store's two indexes, from a key to the offset and length of its record.
+
+Readers take no lock. They use a mapping only once the file has no holes: reading one on a full tmpfs is SIGBUS.
+"""
+
+from __future__ import annotations
+
+import array
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from worker_cache._records.stores.protocol import Extent, Key
+from worker_cache._system.files import File
+from worker_cache._system.mappings import map_for_reading
+
+_SLOT = struct.Struct("<QQ")
+_NAMED_SLOT = struct.Struct("<16sQQ")
+_BUCKET = 16 * _NAMED_SLOT.size
+_FIRST_LEVEL = 16
+_LEVELS = 24
+_SCAN = 1 << 16
+
+
+def _scan(
+    file: File, slot: np.dtype[Any], data: File, whole: bool
+) -> Iterator[tuple[int, NDArray[Any], NDArray[np.bool_]]]:
+    """Blocks of slots: the number of the first, the slots, and which of them point inside (or outside) `data`."""
+    end, file_size = 0, file.size()
+    while end < file_size and (found := file.next_data(end)) is not None:
+        start = found - found % slot.itemsize
+        end = start + _SCAN
+        block = file.read(start, _SCAN)
+        slots = np.frombuffer(block, slot, len(block) // slot.itemsize)
+        offset, length = slots["offset"], slots["length"]
+        size = data.size()  # after the slots, which are published after their records
+        inside = (length <= size) & (offset <= size) & (offset + length <= size)
+        yield start // slot.itemsize, slots, (length > 0) & (inside == whole)
+
+
+class DenseTable:
+    """Slot i describes key i. An unwritten slot reads as zeros, which means absent."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self._mapped: NDArray[np.uint64] = np.empty((0, 2), np.uint64)
+
+    def slots(self, keys: NDArray[np.int64]) -> NDArray[np.uint64] | None:
+        """A row of offset and length for each key. None if that is not safe or they are not all in the table."""
+        stat, mapped = self.file.stat(), self._mapped
+        slots = stat.st_size // 16
+        if stat.st_blocks * 512 < stat.st_size or not slots:
+            return None
+        try:
+            if slots > len(mapped):
+                mapped = self._mapped = map_for_reading(self.file, slots * 16).view(np.uint64).reshape(-1, 2)
+            return mapped[:slots].take(keys, axis=0)
+        except (IndexError, OSError, ValueError):
+            return None
+
+    def get_many(self, keys: Sequence[Key]) -> list[Extent | None] | None:
+        """The same as `get` for each key, in one step where `slots` allows that."""
+        try:
+            slots = self.slots(np.frombuffer(array.array("q", keys), np.int64))  # type: ignore[type-var]
+        except TypeError:  # a named key
+            return None
+        if slots is None:
+            return None
+        return [extent if extent[1] else None for extent in zip(*slots.T.tolist(), strict=True)]
+
+    def get(self, key: int) -> Extent | None:
+        raw = self.file.read(key * 16, 16)
+        if len(raw) < 16:
+            return None
+        offset, length = _SLOT.unpack(raw)
+        return (offset, length) if length else None
+
+    def set(self, key: int, extent: Extent) -> None:
+        self.file.write(key * 16, _SLOT.pack(*extent))
+
+    def keys(self, data: File, *, whole: bool = True) -> NDArray[np.int64]:
+        slot = np.dtype([("offset", "<u8"), ("length", "<u8")])
+        blocks = [first + np.flatnonzero(inside) for first, _, inside in _scan(self.file, slot, data, whole)]
+        return np.concatenate([np.empty(0, np.int64), *blocks])
+
+
+class NamedTable:
+    """A hash table that grows without moving a slot, so that readers need no lock and no count in advance.
+
+    Each level has twice the buckets of the one before. A key goes into its bucket on the first level that has room,
+    and slots are never freed, so a search ends at the first bucket with an empty slot.
+    """
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+
+    def _find(self, key: bytes) -> tuple[int, Extent | None]:
+        """Where the key's slot is or would go, and its extent."""
+        number = int.from_bytes(key[:8], "little")
+        for level in range(_LEVELS):
+            buckets = _FIRST_LEVEL << level
+            start = (buckets - _FIRST_LEVEL + number % buckets) * _BUCKET
+            bucket = self.file.read(start, _BUCKET).ljust(_BUCKET, b"\0")
+            place = bucket.find(key)
+            if place >= 0 and place % _NAMED_SLOT.size == 0:
+                _, offset, length = _NAMED_SLOT.unpack_from(bucket, place)
+                return start + place, (offset, length) if length else None
+            if not any(bucket[-32:-16]):
+                used = -(-len(bucket[:-32].rstrip(b"\0")) // _NAMED_SLOT.size)
+                return start + used * _NAMED_SLOT.size, None
+        raise OSError("the key table is full")
+
+    def get(self, key: bytes) -> Extent | None:
+        return self._find(key)[1]
+
+    def set(self, key: bytes, extent: Extent) -> None:
+        """The caller holds the write lock."""
+        self.file.write(self._find(key)[0], _NAMED_SLOT.pack(key, *extent))
+
+    def keys(self, data: File, *, whole: bool = True) -> list[bytes]:
+        slot = np.dtype([("key", "V16"), ("offset", "<u8"), ("length", "<u8")])
+        found = (slots["key"][inside].tolist() for _, slots, inside in _scan(self.file, slot, data, whole))
+        return list(dict.fromkeys(key for block in found for key in block))

@@ -1,0 +1,39 @@
+"""torchvision's v1 and v2, timm, which builds on v1, and `nn.Sequential`."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from worker_cache._source.libraries.library import Library, shallow_copy
+
+_TRANSFORM_MODULES = ("torchvision.transforms.", "timm.data.")
+
+
+class Torchvision(Library):
+    packages = ("torchvision", "timm")
+    pipelines = (
+        ("torchvision.transforms.transforms", "Compose"),
+        ("torchvision.transforms.v2._container", "Compose"),
+        ("torch.nn.modules.container", "Sequential"),
+    )
+
+    def is_step(self, value: object) -> bool:
+        return callable(value) and any(base.__module__.startswith(_TRANSFORM_MODULES) for base in type(value).__mro__)
+
+    def steps_of(self, pipeline: Any) -> Sequence[Any]:
+        return list(pipeline) if isinstance(pipeline, torch.nn.Sequential) else super().steps_of(pipeline)
+
+    def with_steps(self, pipeline: Any, steps: list[Any]) -> Any:
+        if not isinstance(pipeline, torch.nn.Sequential):
+            return super().with_steps(pipeline, steps)
+        # A module keeps its children in the dict that holds these very steps.
+        children = next(name for name, held in vars(pipeline).items() if _holds(held, list(pipeline)))
+        return shallow_copy(pipeline, **{children: OrderedDict((str(place), step) for place, step in enumerate(steps))})
+
+
+def _holds(value: object, steps: list[Any]) -> bool:
+    return isinstance(value, dict) and list(map(id, value.values())) == list(map(id, steps))

@@ -1,0 +1,1 @@
+"""Notices how a dataset has changed since it was wrapped."""

@@ -1,0 +1,96 @@
+"""What a cache needs to know about the code that it stands in front of."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from worker_cache._records.stores.protocol import Key
+from worker_cache._validity.change.watch import OriginalState, Watch
+
+#: The cure for frozen randomness in a dataset.
+TO_TRANSFORM = "to transform=, which runs on every read: {wrapper}(dataset_without_augmentation, transform=augment)."
+
+
+class Source:
+    """An *argument* is whatever `decode` takes to make one sample: an index, or the arguments of a call."""
+
+    # With no `__dict__`, it is passed over by code that walks a dataset's attributes, as MONAI does to seed them.
+    __slots__ = ("cure", "files", "name", "watch")
+
+    #: What a message calls the user's code, such as "Photos.__getitem__".
+    name: str
+    #: Ends the warning about frozen randomness: where the random steps belong.
+    cure: str
+    watch: Watch
+    #: Argument to the path or paths that its sample is made from.
+    files: Callable[[Any], Any] | None
+    #: Whether the keys change with the state, so that a change needs no warning.
+    keys_hold_state = False
+
+    @property
+    def batch_size(self) -> int:
+        """How many misses `decode_many` may be given at once."""
+        return 1
+
+    @property
+    def may_batch(self) -> bool:
+        """Whether stored samples may have come from `decode_many`."""
+        return False
+
+    def with_companions(self, argument: Any) -> list[Any]:
+        """A batch that starts with this argument."""
+        return [argument] * max(self.batch_size, 2)
+
+    def decode_many(self, arguments: list[Any]) -> list[Any] | None:
+        """A sample for each argument. None if they have to be decoded singly, to see which of them may be stored."""
+        raise NotImplementedError
+
+    def decode(self, argument: Any) -> Any:
+        raise NotImplementedError
+
+    def decode_observed(self, argument: Any) -> tuple[Any, str | None]:
+        """The sample, and the objection to storing it if there is one, as for a fallback after a failed read."""
+        return self.decode(argument), None
+
+    def original_state(self) -> OriginalState:
+        """What the source of a copy of the dataset has to be made with."""
+        return self.watch.original_state()
+
+    def describe(self, argument: Any) -> str:
+        """The sample's name in a message."""
+        raise NotImplementedError
+
+    def label(self, key: Key, argument: Any) -> bytes:
+        """What to store so that `recall` can find the argument again."""
+        return b""
+
+    def recall(self, key: Key, label: bytes) -> Any:
+        """The argument of a stored entry, or None if it cannot be known."""
+        return None
+
+    def stamp(self, argument: Any) -> int:
+        """A digest of the names, sizes and times of a sample's files. 0 if they are not tracked."""
+        if self.files is None:
+            return 0
+        paths = self.files(argument)
+        stamp = 0
+        for path in [paths] if isinstance(paths, (str, bytes, os.PathLike)) else _paths(paths):
+            try:
+                stat = os.stat(path)
+                state = b"%d %d" % (stat.st_size, stat.st_mtime_ns)
+            except OSError:
+                state = b"missing"
+            stamp = xxh3_64_intdigest(os.fsencode(path).rpartition(b"/")[2] + b"/" + state, stamp)
+        return stamp | 1
+
+
+def _paths(found: Any) -> list[Any]:
+    paths = list(found) if hasattr(found, "__iter__") else [found]
+    for path in paths:
+        if not isinstance(path, (str, bytes, os.PathLike)):
+            raise TypeError(f"source_files must return a path or a list of paths, and returned {found!r}.")
+    return sorted(paths, key=os.fsencode) if isinstance(found, (set, frozenset)) else paths
