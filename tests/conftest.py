@@ -7,6 +7,9 @@ from hypothesis import HealthCheck, settings
 from PIL import Image
 from support import PRELOAD, Tally, image
 
+from worker_cache._records.disk import record
+from worker_cache._system import limits
+
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -38,6 +41,21 @@ def cache_dir(tmp_path):
 @pytest.fixture
 def tally(tmp_path):
     return Tally(tmp_path / "tally")
+
+
+@pytest.fixture
+def checksummed(monkeypatch, tmp_path):
+    """The keys of the records that any process has checksummed. No read seems to reach the disk."""
+    tally, real = Tally(tmp_path / "checksummed"), record.parse
+
+    def parse(raw, key, seed):
+        if seed is not None:
+            tally.add(key)
+        return real(raw, key, seed)
+
+    monkeypatch.setattr(record, "parse", parse)
+    monkeypatch.setattr(limits, "blocks_read", lambda: 0)
+    return tally
 
 
 @pytest.fixture(scope="session")

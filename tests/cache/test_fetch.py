@@ -1,6 +1,5 @@
-"""Reading many small records at once gives what reading each would, and notices what that would."""
+"""Records are checksummed once and then served where they lie, and whatever happens to them is still noticed."""
 
-import collections
 import itertools
 import os
 import time
@@ -8,9 +7,6 @@ import time
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
-from strategies import Point, arrays, file_names, rearranged, tensors
 from support import (
     Images,
     Made,
@@ -22,132 +18,116 @@ from support import (
     filled,
     flip,
     identity,
-    image,
 )
+from torch.utils.data import ConcatDataset, default_collate
 
-from worker_cache import CacheError, DataLoader
-from worker_cache._batching.view import view_of
-from worker_cache._codec import columns, rows
+from worker_cache import CachedDataset, CacheError, DataLoader
 from worker_cache._codec.serialize import serialize
+from worker_cache._records import fetch, mapped_files
 from worker_cache._records.disk import record
-from worker_cache._records.stores import mmap_store
-from worker_cache._records.stores.protocol import Block
-from worker_cache._system import limits, processes
-
-leaves = st.one_of(
-    st.booleans(),
-    st.integers(-9, 9),
-    st.floats(),
-    st.binary(),
-    file_names,
-    st.sampled_from([np.float16(1.5), np.longlong(3), np.bool_(True), np.str_("a")]),
-    rearranged(arrays),
-    rearranged(tensors()),
-)
-samples = st.recursive(
-    leaves,
-    lambda inner: st.one_of(
-        st.lists(inner, max_size=3),
-        st.lists(inner, max_size=3).map(tuple),
-        st.dictionaries(st.text() | st.integers(), inner, max_size=3),
-        st.dictionaries(st.text(), inner, max_size=2).map(collections.OrderedDict),
-        st.builds(Point, inner, inner),
-    ),
-    max_leaves=3,
-)
+from worker_cache._system import files, limits
 
 
-@settings(max_examples=300)
-@given(samples)
-def test_samples_split_from_columns_are_exact(sample):
-    layout, chunks = serialize(sample)
-    split = rows.splitter(layout)
-    assume(split is not None)
-    assert_same(list(split(columns.SeparateBodies([memoryview(b"".join(chunks))] * 3))), [sample] * 3)
+def settled(*args, **options):
+    dataset = filled(*args, **options)
+    time.sleep(0.05)  # until the file's time stamp can show another write
+    return dataset
 
 
-def block_of(samples, keys):
+def test_every_flipped_bit_and_wrong_key_is_noticed():
     options = {"seed": 5, "stamp": 0, "writer": 0, "label": b"", "method": None}
-    return Block.joined(
-        [record.pack(key, *serialize(each), **options)[0] for key, each in zip(keys, samples, strict=True)]
-    )
-
-
-def test_every_flipped_bit_wrong_key_and_wrong_extent_is_noticed():
-    keys = np.array([3, 1, 2])
-    block = block_of([(1, "a"), (2, "longer"), (3, "")], keys.tolist())
-    assert record.parse_alike(block, keys, 5).layout == serialize((0, ""))[0]
-    wrong = [(block, np.array([3, 2, 1]), 5), (block, keys, 6)]
-    for bit in range(8 * len(block.data)):
-        data = block.data.copy()
-        data[bit // 8] ^= 1 << bit % 8
-        wrong.append((block._replace(data=data), keys, 5))
-    for step in (-(2**63), -1000, -16, 16, 1000, 2**62, 2**63 - 200):
-        shift = np.array([0, step, 0])
-        wrong.append((block._replace(starts=block.starts + shift), keys, 5))
-        wrong.append((block._replace(lengths=block.lengths + shift), keys, 5))
-    for arguments in wrong:
+    raw = record.pack(3, *serialize((1, "a")), **options)[0]
+    assert record.parse(memoryview(raw), 3, 5).layout == serialize((0, ""))[0]
+    wrong = [(raw, 2, 5), (raw, 3, 6), (raw[16:], 3, 5), (raw[:-16], 3, 5), (b"", 3, 5)]
+    for bit in range(8 * len(raw)):
+        wrong.append((bytearray(raw), 3, 5))
+        wrong[-1][0][bit // 8] ^= 1 << bit % 8
+    for data, key, seed in wrong:
         with pytest.raises(CacheError):
-            record.parse_alike(*arguments)
+            record.parse(memoryview(data), key, seed)
 
 
-@pytest.mark.parametrize("odd", [(1.0, "a"), (1, b"a"), (1, "a", None), [1, "a"]])
-def test_one_record_of_another_layout_is_noticed(odd):
-    assert record.parse_alike(block_of([(1, "a"), odd], [0, 1]), np.array([0, 1]), 5) is None
+@pytest.mark.parametrize("shift", [-1000, -16, 16, 1000, 2**62, 2**63 - 200, 2**63])
+@pytest.mark.parametrize("word", ["offset", "length"])
+def test_a_wrong_extent_in_the_index_is_noticed(word, shift):
+    cached = filled(Images(16))
+    index = np.memmap(cached.path / "index", "<u8").reshape(-1, 2)
+    column = ["offset", "length"].index(word)
+    index[5, column] = (int(index[5, column]) + shift) % 2**64
+    time.sleep(0.05)
+    with cache_warnings():
+        assert epoch(DataLoader(cached, 16)) == list(range(16))
+    assert cached.stats().misses == 1
 
 
-def varied(index):
-    return {
-        "x": image(index).permute(1, 2, 0),
-        "y": (index, torch.tensor(index / 2), "é" * index, np.arange(3) + index),
-    }
-
-
-@pytest.mark.parametrize("mapped", [True, False])
-def test_a_batch_is_read_together_and_counted(backend, monkeypatch, mapped):
-    monkeypatch.setattr(mmap_store, "_MAPPED_FILE", 1 << 30 if mapped else 0)
-    cached, keys = filled(Made(varied, 40), backend=backend), list(range(39, 0, -2))
-    monkeypatch.setattr(processes, "is_helper", lambda: True)
-    view_of(cached).read(keys, together=True)  # this shows that the records are small
-    monkeypatch.setattr("worker_cache._cache.cache.deserialize", None)
-    for _ in range(2):
-        found = view_of(cached).read(keys, together=True)
-        assert_same(found, list(map(varied, keys)))
-        found[0]["x"].zero_()
-        assert_same(found[1], varied(keys[1]))
-    assert cached.stats().hits == 60
-
-
-@pytest.fixture
-def checksummed(monkeypatch):
-    """The keys of the records that are checksummed as a block."""
-    keys, real = [], record.parse_alike
-    monkeypatch.setattr(record, "parse_alike", lambda *given: keys.extend(given[1].tolist()) or real(*given))
-    return keys
+@pytest.mark.parametrize("odd", [(1.0, "a"), (True, "a"), [1, "a"]])
+def test_one_record_of_another_layout_is_noticed(odd, backend):
+    source = [(2, "b")] * 9 + [odd]
+    assert_same(list(DataLoader(settled(source, backend=backend), 10)), list(TorchLoader(source, 10)))
 
 
 def test_a_record_is_checksummed_again_only_after_a_write_or_a_read_from_disk(checksummed, monkeypatch):
-    cached, blocks = filled(Images(40)), itertools.repeat(0)
-    monkeypatch.setattr(limits, "blocks_read", lambda: next(blocks))
+    cached = filled(Images(40))
 
     def checks_in_an_epoch():
-        time.sleep(0.05)  # until the file's time stamp can show another write
-        checksummed.clear()
+        time.sleep(0.05)
+        checksummed.take()
         epoch(DataLoader(cached, batch_size=8))
-        return len(set(checksummed))
+        return len(set(checksummed.take()))
 
     assert [checks_in_an_epoch(), checks_in_an_epoch()] == [40, 0]
     for _ in range(2):
         flip(cached.path / "data", 3)
     assert [checks_in_an_epoch(), checks_in_an_epoch()] == [40, 0]
-    blocks = itertools.count()
+    monkeypatch.setattr(limits, "blocks_read", itertools.count().__next__)
     assert checks_in_an_epoch() == 40
 
 
-def test_records_that_cannot_be_read_as_a_block_are_tried_less_and_less_often(checksummed):
-    cached = filled(Made(lambda i: torch.zeros(999), 400), compression="lz4")
-    assert len(list(DataLoader(cached, batch_size=2, num_workers=2))) == 200
-    assert cached.stats().hits == 400 and 2 <= len(checksummed) <= 24
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("compression", [None, "lz4"])
+def test_a_run_checksums_each_record_once_whichever_executor_reads_it(backend, compression, shards, checksummed):
+    parts = [settled(Images(24 + 8 * each), backend=backend, compression=compression) for each in range(shards)]
+    dataset = ConcatDataset(parts) if shards > 1 else parts[0]
+    checksummed.take()
+    for options in ({"collate_fn": lambda samples: default_collate(samples)}, {}):
+        for workers in (2, 0):
+            epoch(DataLoader(dataset, 8, shuffle=True, num_workers=workers, **options))
+    assert len(checksummed.take()) == len(dataset)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "collate_fn": identity}])
+def test_pages_that_come_from_the_disk_in_mid_batch_are_checked_again(options, monkeypatch):
+    cached = settled(Images(16))
+    want = list(TorchLoader(Images(16), 16, **options))
+    # The disk gives other bytes than it was given, with no write to the file, and only once the batch is being made.
+    monkeypatch.setattr(files, "revision", lambda stat: 1)
+    monkeypatch.setattr(fetch.Records, "read_ahead", lambda *_: None)
+    list(DataLoader(cached, 16))
+    damage_sample(cached.path, 5)
+    monkeypatch.setattr(limits, "blocks_read", itertools.count().__next__)
+    with cache_warnings():
+        assert_same(list(DataLoader(cached, 16, **options)), want)
+
+
+def test_small_lmdb_records_that_a_writer_has_moved_are_not_served_from_their_old_place(monkeypatch):
+    cached = CachedDataset(Images(200), backend="lmdb")
+    cached.warm(0, indices=range(0, 200, 2), progress=False)
+    # The writes go unseen, as they do for a moment among many shards.
+    monkeypatch.setattr(files, "revision", lambda stat: 1)
+    loader = DataLoader(cached, 20, sampler=range(0, 200, 2))
+    epoch(loader)
+    cached.warm(0, progress=False)
+    assert epoch(loader) == list(range(0, 200, 2)) and cached.stats().misses == 0
+
+
+def test_a_worker_does_not_keep_a_huge_file_mapped(monkeypatch):
+    cached = settled(Images(64))
+    monkeypatch.setattr(mapped_files, "_SMALL_MAPPINGS", 0)
+    monkeypatch.setattr(mapped_files, "_RECORDS_FOR_EACH_MAPPING", 20)
+    maps, real = [], mapped_files.MappedFiles.add
+    monkeypatch.setattr(mapped_files.MappedFiles, "add", lambda *given: maps.append(1) or real(*given))
+    loader = DataLoader(cached, 8, num_workers=1, collate_fn=lambda samples: len(maps))
+    assert list(loader) == [1, 1, 2, 2, 2, 3, 3, 3]
 
 
 def edits_in_place(sample):

@@ -1,6 +1,7 @@
 """A small part of a large sample is read, and held, at the cost of that part."""
 
 import io
+import itertools
 import time
 import types
 from pathlib import Path
@@ -9,13 +10,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import LOADERS, Made, Tally, assert_as_uncached, assert_same, cache_warnings, filled, flip
+from support import LOADERS, Made, assert_as_uncached, assert_same, cache_warnings, filled, flip
 from torchvision.transforms import v2
 from transformers import BatchFeature
 
 from worker_cache import DataLoader
-from worker_cache._batching import windows
-from worker_cache._system import limits
+from worker_cache._system import files, limits
 
 
 def video(index):
@@ -45,15 +45,7 @@ def private_mappings(dataset):
     ]
 
 
-@pytest.fixture
-def checks(monkeypatch, tmp_path):
-    """The keys of the large records that any process has checksummed."""
-    tally, real = Tally(tmp_path / "checks"), windows.Windows._check
-    monkeypatch.setattr(windows.Windows, "_check", lambda self, place: tally.add(place.key) or real(self, place))
-    return tally
-
-
-def test_a_window_equals_the_uncached_one_and_holds_only_itself(backend, checks):
+def test_a_window_equals_the_uncached_one_and_holds_only_itself(backend, checksummed):
     dataset = settled(Made(scan, 2), transform=patch, backend=backend)
     for _ in range(2):
         sample = dataset[1]
@@ -61,20 +53,20 @@ def test_a_window_equals_the_uncached_one_and_holds_only_itself(backend, checks)
     saved = io.BytesIO()
     torch.save(sample, saved)
     assert saved.tell() < 300_000 and sample["mask"][0].base is None
-    assert not private_mappings(dataset) and checks.take() == [1]
+    assert not private_mappings(dataset) and checksummed.take() == [1]
 
 
 @pytest.mark.parametrize("loader", LOADERS)
-def test_a_run_checks_each_record_once_whichever_worker_reads_it(loader, backend, checks):
+def test_a_run_checks_each_record_once_whichever_worker_reads_it(loader, backend, checksummed):
     dataset = settled(Made(video, 4), transform=lambda frames: frames[5:7], backend=backend)
     for _ in range(3):
         assert_same(
             torch.cat(list(loader(dataset, 2, num_workers=2))).numpy(), np.stack([video(i)[5:7] for i in range(4)])
         )
-    assert sorted(checks.take()) == [0, 1, 2, 3]
+    assert sorted(checksummed.take()) == [0, 1, 2, 3]
 
 
-def test_a_live_step_gets_a_window_too(checks):
+def test_a_live_step_gets_a_window_too(checksummed):
     class Clips(Made):
         def __getitem__(self, index):
             return self.transform(torch.from_numpy(video(index))), index
@@ -82,7 +74,7 @@ def test_a_live_step_gets_a_window_too(checks):
     source = Clips(None, 4)
     source.transform = v2.RandomCrop(16)
     assert_as_uncached(settled(source), DataLoader)
-    assert checks.take()
+    assert checksummed.take()
 
 
 def test_a_transform_may_edit_the_sample_in_place(backend):
@@ -116,10 +108,10 @@ def test_damage_after_the_check_is_noticed():
 def test_pages_that_come_from_the_disk_again_are_checked_again(monkeypatch):
     dataset = settled(Made(video, 1), transform=lambda frames: frames[:2])
     # The disk gives other bytes than it was given, with no write to the file.
-    monkeypatch.setattr(windows.files, "revision", lambda stat: 1)
+    monkeypatch.setattr(files, "revision", lambda stat: 1)
     dataset[0]
     flip(dataset.path / "data", 100)
-    monkeypatch.setattr(limits, "major_faults", iter(range(100)).__next__)
+    monkeypatch.setattr(limits, "blocks_read", itertools.count().__next__)
     with cache_warnings():
         assert_same(dataset[0], video(0)[:2])
 

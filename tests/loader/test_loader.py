@@ -31,8 +31,8 @@ from support import (
 from torch.utils.data import Subset, WeightedRandomSampler, default_collate, get_worker_info
 
 from worker_cache import CachedDataset, DataLoader
-from worker_cache._loader import gathering
-from worker_cache._loader.route import Reader
+from worker_cache._batching.maker import BatchMaker
+from worker_cache._loader import threads as thread_executor
 from worker_cache._system.files import File
 
 Pair = collections.namedtuple("Pair", "image name")
@@ -194,10 +194,12 @@ def test_a_warm_epoch_is_gathered(kind, backend, workers, no_workers):
 
 
 def test_large_batches_are_gathered_on_threads_in_order(no_workers, monkeypatch):
-    cached, threads, read = filled(Images(200, side=128)), set(), Reader.read
+    cached, threads, read = filled(Images(200, side=128)), set(), BatchMaker.make_from_stored
     no_workers()
-    monkeypatch.setattr(gathering, "_QUICK_SECONDS", 1e-6)  # so that the machine's speed does not decide
-    monkeypatch.setattr(Reader, "read", lambda *given: threads.add(threading.get_ident()) or read(*given))
+    monkeypatch.setattr(thread_executor, "_QUICK_SECONDS", 1e-6)  # so that the machine's speed does not decide
+    monkeypatch.setattr(
+        BatchMaker, "make_from_stored", lambda *given: threads.add(threading.get_ident()) or read(*given)
+    )
     loader = DataLoader(cached, batch_size=16, num_workers=2)
     kept = list(loader)
     kept[0][0].zero_()

@@ -22,7 +22,7 @@ from torch.utils.data import ConcatDataset, Subset
 from torchvision.transforms import v2
 
 from worker_cache import CachedDataset, CachedIterableDataset, DataLoader
-from worker_cache._cache.joint_fetch import JointFetcher
+from worker_cache._records.stores import lmdb_store, mmap_store
 
 CROP = v2.RandomCrop(8, padding=2)
 
@@ -127,17 +127,18 @@ def test_what_happens_to_one_member_is_noticed(harm):
     assert loader.stats().route == "workers"
 
 
+@pytest.mark.parametrize("side", [2, 100])
 @pytest.mark.parametrize("compression", [None, "lz4"])
-def test_checked_members_are_read_without_their_stores(backend, compression, monkeypatch):
-    sources = [
-        Made(lambda index, side=100, base=base: torch.full((side, side), base + index), 6) for base in (0, 10, 20)
-    ]
-    parts = [filled(each, backend=backend, compression=compression if backend == "mmap" else None) for each in sources]
-    loader = DataLoader(ConcatDataset(parts), 4, num_workers=2)
+def test_checked_members_are_read_without_their_stores(backend, compression, side, monkeypatch):
+    sources = [Made(lambda index, base=base: torch.full((side, side), base + index), 8) for base in (0, 10, 20)]
+    parts = [filled(each, backend=backend, compression=compression) for each in sources]
+    loader = DataLoader(ConcatDataset(parts), 8, num_workers=2)
     time.sleep(0.05)
     list(loader)
-    monkeypatch.setattr(JointFetcher, "_part_by_part", None)
-    assert_same(list(loader), list(TorchLoader(ConcatDataset(sources), 4)))
+    for store in (mmap_store.MmapStore, lmdb_store.LmdbStore):
+        monkeypatch.setattr(store, "read", None)
+        monkeypatch.setattr(store, "locate", None)
+    assert_same(list(loader), list(TorchLoader(ConcatDataset(sources), 8)))
     assert loader.stats().route == "gather"
 
 

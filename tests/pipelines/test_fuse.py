@@ -28,7 +28,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from worker_cache import CachedDataset, DataLoader
-from worker_cache._batching.fused import batches, segments
+from worker_cache._batching.fused import segments, whole_batches
 from worker_cache._transport.workers import Workers
 
 NORMALIZE = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
@@ -132,7 +132,7 @@ def test_the_start_method_changes_nothing(method, photos, cache_dir, started):
 
 def test_records_of_one_layout_are_read_a_field_at_a_time(photos, backend, monkeypatch, started):
     dataset = filled(ImageFolder(photos, training()), backend=backend, fuse=True)
-    monkeypatch.setattr(batches.FusedBatches, "from_records", lambda *_: None)
+    monkeypatch.setattr(whole_batches.FusedSamples, "of", lambda *_: None)
     assert len(list(DataLoader(dataset, 4, num_workers=2))) == 3
     assert not started
 

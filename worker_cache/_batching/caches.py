@@ -1,48 +1,69 @@
-"""The caches behind a loader's dataset: one, or those of a `ConcatDataset`."""
+"""The caches behind a dataset: those of a `ConcatDataset`, or one, which is a concatenation of one."""
 
 from __future__ import annotations
 
-import collections
-import dataclasses
-import operator
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import Subset
 
 from worker_cache._batching.view import CacheView, view_of
-from worker_cache._records.fetch import Positions
-from worker_cache._source import whole
+from worker_cache._records.fetch import Records
+from worker_cache._records.rows import Keys, Numbers, Rows
+from worker_cache._records.shared_state import Tally
+from worker_cache._system import processes
+from worker_cache._torch import datasets
 
 
-@dataclasses.dataclass
 class Caches:
-    dataset: Any
-    views: list[CacheView]
-    #: The subsets around the concatenation, and the index at which each member of it starts and the last one ends.
-    subsets: Sequence[Subset[Any]] = ()
-    bounds: Positions | None = None
+    def __init__(
+        self, dataset: Any, views: list[CacheView], subsets: Sequence[Subset[Any]] = (), bounds: Numbers | None = None
+    ) -> None:
+        """`subsets` and `bounds` are those of a concatenation, as `Keys` takes them."""
+        self.dataset, self.views, self._subsets, self._bounds = dataset, views, subsets, bounds
+        self.records = views[0].cache.records if len(views) == 1 else Records([view.cache.location for view in views])
 
-    def locate(self, indices: Any) -> tuple[Positions, Positions]:
-        """For each index of a concatenation, the number of its member and its index there."""
-        assert self.bounds is not None
-        if self.subsets or not isinstance(indices, np.ndarray):
-            indices = np.array(list(map(operator.index, whole.through(self.subsets, indices))), np.int64)
-        if indices.view(np.uint64).max() >= self.bounds[-1]:
-            raise IndexError("ConcatDataset itself has to say what a negative or too large an index means")
-        members = self.bounds.searchsorted(indices, "right") - 1
-        return members, indices - self.bounds[members]
+    def with_views(self, views: list[CacheView]) -> Caches:
+        return Caches(self.dataset, views, self._subsets, self._bounds)
 
-    def by_member(self, indices: Iterable[Any]) -> dict[int, dict[int, Any]]:
-        """For each member that is asked for, its indices by their place in the batch."""
-        if self.bounds is None:
-            return {0: dict(enumerate(indices))}
-        groups: dict[int, dict[int, Any]] = collections.defaultdict(dict)
-        members, own_indices = self.locate(indices)
-        for place, (member, index) in enumerate(zip(members.tolist(), own_indices.tolist(), strict=True)):
-            groups[member][place] = index
-        return groups
+    def keep_mappings_of(self, earlier: Caches | None) -> None:
+        """Mapping the files again for each epoch would cost a page fault for each record."""
+        if earlier is not None and [view.cache for view in earlier.views] == [view.cache for view in self.views]:
+            self.records = earlier.records
+
+    def keys(self) -> Keys:
+        return Keys([view.member for view in self.views], self._subsets, self._bounds)
+
+    def begin_epoch(self) -> None:
+        """Make the checks for changes that are too slow for every batch."""
+        self.records.look_again()
+        for view in self.views:
+            view.source.watch.begin_epoch()
+
+    def read_ahead(self, indices: Iterable[Any]) -> None:
+        self.records.read_ahead(self.keys().rows(indices))
+
+    @functools.cached_property
+    def fuses(self) -> bool:
+        return any(view.cache.options.fuse for view in self.views)
+
+    def count(self, rows: Rows, decoded: Sequence[int] = ()) -> None:
+        """Count the places that were `decoded` as misses, and the others as hits."""
+        if isinstance(rows.caches, int):
+            self.views[rows.caches].cache.shared.count(len(rows.keys) - len(decoded), len(decoded))
+        elif decoded or processes.is_helper():
+            misses = rows.by_cache(decoded)
+            for number, places in rows.by_cache().items():
+                missed = len(misses.get(number, ()))
+                self.views[number].cache.shared.count(len(places) - missed, missed)
+        else:
+            self._tally.add(rows.caches)
+
+    @functools.cached_property
+    def _tally(self) -> Tally:
+        return Tally([view.cache.shared for view in self.views])
 
     def counts(self) -> tuple[int, int]:
         """The hits and misses of this run."""
@@ -50,27 +71,12 @@ class Caches:
         return sum(hits for hits, _ in counts), sum(misses for _, misses in counts)
 
 
-def _is_concatenation(dataset: Any) -> bool:
-    is_plain = getattr(type(dataset), "__getitem__", None) is ConcatDataset.__getitem__
-    return is_plain and not hasattr(dataset, "__getitems__")
-
-
-def _members(dataset: Any, start: int) -> Iterator[tuple[int, Any]]:
-    """Those that are not empty, each with its first index."""
-    starts = [0, *dataset.cumulative_sizes]
-    for member, first, end in zip(dataset.datasets, starts, starts[1:], strict=False):
-        if _is_concatenation(member):
-            yield from _members(member, start + first)
-        elif end > first:
-            yield start + first, member
-
-
 def caches_of(dataset: Any) -> Caches | None:
     """None unless every sample comes from a `CachedDataset`."""
     if (view := view_of(dataset)) is not None:
         return Caches(dataset, [view])
-    subsets, inner = whole.unwrap_subsets(dataset)
-    members = list(_members(inner, 0)) if _is_concatenation(inner) else []
+    subsets, inner = datasets.unwrap_subsets(dataset)
+    members = list(datasets.members_of(inner)) if datasets.is_concatenation(inner) else []
     views = [view for _, member in members if (view := view_of(member)) is not None]
     if not members or len(views) < len(members):
         return None

@@ -75,7 +75,7 @@ def warm(args: argparse.Namespace) -> int:
         # What the user's code prints must not end up in the JSON.
         with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
             dataset = _dataset(args.target)
-            options = dataset.__cache_view__().cache.location.options
+            options = dataset.__cache_view__().cache.options
             if options.cache_dir is None and not args.dry_run:
                 raise Mistake(f"{args.target} has no cache_dir, so its cache would be deleted when this command ends.")
             result = (

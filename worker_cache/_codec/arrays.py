@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 Strides = list[int] | None
+#: Gives writable memory of a size, in which a part of a batch is then made. None stands for fresh memory.
+Allocate = Callable[[int], Bytes] | None
 
 NUMPY_TWINS: dict[torch.dtype, np.dtype[Any]] = {
     getattr(torch, name): np.dtype(name)
@@ -21,8 +23,12 @@ NUMPY_TWINS: dict[torch.dtype, np.dtype[Any]] = {
 _NO_BYTES = np.empty(0, np.uint8)
 
 
-class Borrowed(np.ndarray[Any, np.dtype[np.uint8]]):
-    """The bytes of a record that is only lent. Whatever is kept of its fields will be copied later."""
+class CopyOnWrite(np.ndarray[Any, np.dtype[np.uint8]]):
+    """The bytes of a record in a private mapping. Whatever is kept of its fields will be copied later."""
+
+
+def allocated(size: int, allocate: Allocate) -> Bytes:
+    return np.empty(size, np.uint8) if allocate is None else allocate(size)
 
 
 def contiguous_strides(shape: Sequence[int]) -> list[int]:

@@ -7,19 +7,22 @@ import math
 import struct
 import sys
 from collections.abc import Callable, Container, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from worker_cache._codec import arrays
+from worker_cache._codec.arrays import Allocate
 from worker_cache._codec.deserialize import Plan, build_instance, dict_builder
 from worker_cache._codec.layout import Kind, Node
+from worker_cache._errors import DamageError
+from worker_cache._system import mappings
 
 Numbers = NDArray[np.int64] | int
 
-_BRIEF_COPY = 2 << 20
+_BRIEF_COPY, _LONG_ROW = 2 << 20, 16 << 10
 _NUMBERS = {Kind.BOOL: torch.bool, Kind.INT: torch.int64, Kind.FLOAT: torch.float64}
 
 
@@ -28,32 +31,36 @@ def _item(size: int) -> np.dtype[Any]:
     return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
 
 
-class Bodies(Protocol):
-    """The bodies of one batch."""
-
-    def __len__(self) -> int: ...
-
-    def column(self, start: int, size: int) -> arrays.Bytes:
-        """A new array with a row for each body: `size` bytes from `start`. Only its bytes count, not its dtype."""
-
-    def spans(self, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> list[memoryview]:
-        """A view of one range of each body."""
-
-
-class MappedBodies:
-    """Bodies at `offsets` in one buffer, each at the start of a record of one of these `lengths`."""
+class Bodies:
+    """The bodies of one batch, at `offsets` in one array. None may be read beyond its length."""
 
     def __init__(self, data: arrays.Bytes, offsets: NDArray[np.int64], lengths: NDArray[np.int64]) -> None:
         self._data, self._offsets, self._lengths = data, offsets, lengths
 
+    @classmethod
+    def of(cls, bodies: Sequence[memoryview]) -> Bodies:
+        """From bodies that lie anywhere. Small ones are quicker to copy than to find."""
+        lengths = np.fromiter(map(len, bodies), np.int64, len(bodies))
+        if lengths.sum() < _BRIEF_COPY or not lengths.all():
+            return cls(np.frombuffer(b"".join(bodies), np.uint8), np.cumsum(lengths) - lengths, lengths)
+        return cls(*mappings.span_of([np.frombuffer(body, np.uint8) for body in bodies]), lengths)
+
     def __len__(self) -> int:
         return len(self._offsets)
 
-    def column(self, start: int, size: int) -> arrays.Bytes:
-        # Row i of these views starts at byte i, so indexing one copies every sample in one step.
+    def have_at_least(self, size: int) -> bool:
+        return not np.count_nonzero(self._lengths < size)
+
+    def column(self, start: int, size: int, allocate: Allocate = None) -> arrays.Bytes:
+        """A new array with a row for each body: `size` bytes from `start`. Only its bytes count, not its dtype."""
         count = len(self._data) - start - size + 1
-        if count * size > sys.maxsize:  # NumPy refuses such a view, though it takes no memory
-            return np.stack([self._data[offset + start :][:size] for offset in self._offsets.tolist()])
+        # NumPy cannot index into memory that it is given. It also refuses a huge view, though that takes no memory.
+        if (allocate is not None and size >= _LONG_ROW) or count * size > sys.maxsize:
+            column = arrays.allocated(len(self) * size, allocate).reshape(len(self), size)
+            for row, offset in zip(column, (self._offsets + start).tolist(), strict=True):
+                row[:] = self._data[offset : offset + size]
+            return column
+        # Row i of the views below starts at byte i, so indexing one copies every sample in one step.
         if 0 < size * len(self._offsets) < _BRIEF_COPY:
             items: arrays.Bytes = np.ndarray(count, _item(size), self._data, start, (1,))
             return items[self._offsets]
@@ -62,6 +69,9 @@ class MappedBodies:
         return rows[self._offsets]
 
     def spans(self, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> list[memoryview]:
+        """A view of one range of each body."""
+        if self._reach_outside(starts, sizes):
+            raise DamageError("a string reaches past the end of its record")
         data, starts = self._data.data, self._offsets + starts
         return [data[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
 
@@ -73,53 +83,34 @@ class MappedBodies:
         """The value of the text field at `start`, if all bodies have the same one at the same place."""
         spans = self.column(start, 16).tobytes()
         offset, size = struct.unpack_from("<QQ", spans)
-        if spans != spans[:16] * len(self) or not size:
+        if spans != spans[:16] * len(self) or not size or not self.have_at_least(texts_start + offset + size):
             return None
         texts = self.column(texts_start + offset, size).tobytes()
         return texts[:size] if texts == texts[:size] * len(self) else None
 
     def addresses(self, starts: Numbers, sizes: Numbers) -> NDArray[np.int64] | None:
         """Where one range of each body is in memory. None if a range reaches outside its record."""
-        spare = self._lengths - starts - sizes
+        return None if self._reach_outside(starts, sizes) else self._offsets + starts + self._data.ctypes.data
+
+    def _reach_outside(self, starts: Numbers, sizes: Numbers) -> bool:
+        rest = self._lengths - starts
         # One of these numbers is negative if the bits of all of them together are.
-        is_outside = np.count_nonzero((starts | sizes | self._lengths - starts | spare) < 0)
-        return None if is_outside else self._offsets + starts + self._data.ctypes.data
+        return bool(np.count_nonzero((starts | sizes | rest | rest - sizes) < 0))
 
 
-class SeparateBodies:
-    def __init__(self, bodies: Sequence[memoryview]) -> None:
-        self._bodies = bodies
-
-    def __len__(self) -> int:
-        return len(self._bodies)
-
-    def column(self, start: int, size: int) -> arrays.Bytes:
-        joined = bytearray().join([body[start : start + size] for body in self._bodies])
-        return np.ndarray((len(self._bodies), size), np.uint8, joined)
-
-    def spans(self, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> list[memoryview]:
-        places = zip(self._bodies, starts.tolist(), sizes.tolist(), strict=True)
-        return [body[start : start + size] for body, start, size in places]
-
-
-Collator = Callable[[Bodies], Any]
+Collator = Callable[[Bodies, Allocate], Any]
 
 
 class NotColumnar(Exception):
     """A layout has a field that must be read sample by sample."""
 
 
-def collator(packed: bytes, *, as_worker: bool) -> Collator | None:
-    """A function from bodies to their batch, or None for a layout that has to be collated sample by sample.
+def collator(plan: Plan, node: Node, holes: Container[int], as_worker: bool) -> Collator | None:
+    """A function from bodies to the batch of one node. None if that has to be collated sample by sample.
 
-    Workers stack into contiguous memory, while the main process keeps channels last. `as_worker` says which to match.
+    The nodes whose `id` is among the holes are read as the number 0. Workers stack into contiguous memory, while the
+    main process keeps channels last. `as_worker` says which to match.
     """
-    plan = Plan(packed)
-    return collator_with_holes(plan, plan.root, (), as_worker=as_worker)
-
-
-def collator_with_holes(plan: Plan, node: Node, holes: Container[int], *, as_worker: bool) -> Collator | None:
-    """The same for a part of a layout. The nodes whose `id` is among the holes are read as the number 0."""
     try:
         return _compile(plan, node, holes, list, as_worker)
     except NotColumnar:
@@ -138,17 +129,17 @@ def builder(node: Node) -> Callable[[Any], Any] | None:
 def _compile(plan: Plan, node: Node, holes: Container[int], strings: type, as_worker: bool) -> Collator:
     kind = node[0]
     if id(node) in holes:
-        return lambda bodies: torch.zeros(len(bodies), dtype=torch.int64)
+        return lambda bodies, _: torch.zeros(len(bodies), dtype=torch.int64)
     if (build := builder(node)) is not None:
         # torch leaves strings in the sequence that it had them in: a tuple from `zip`, or a list.
         sequence = list if kind in (Kind.DICT, Kind.ORDERED_DICT) else tuple
         fields = [_compile(plan, child, holes, sequence, as_worker) for child in node[-1]]
-        return lambda bodies: build([field(bodies) for field in fields])
+        return lambda bodies, allocate: build([field(bodies, allocate) for field in fields])
     if id(node) not in plan.offsets:
         raise NotColumnar
     start = plan.offsets[id(node)]
     if kind in (Kind.STR, Kind.BYTES):
-        return lambda bodies: strings(texts(plan, node, bodies))
+        return lambda bodies, _: strings(_texts(plan, node, bodies))
     if kind in _NUMBERS:
         return _tensors(start, _NUMBERS[kind], [], None, as_worker)
     if kind == Kind.TENSOR and not node[4]:
@@ -163,7 +154,7 @@ def _compile(plan: Plan, node: Node, holes: Container[int], strings: type, as_wo
     raise NotColumnar
 
 
-def texts(plan: Plan, node: Node, bodies: Bodies) -> list[Any]:
+def _texts(plan: Plan, node: Node, bodies: Bodies) -> list[Any]:
     """Each body's value of a field of strings or bytes."""
     starts, sizes = np.frombuffer(bodies.column(plan.offsets[id(node)], 16), np.int64).reshape(-1, 2).T
     spans = bodies.spans(starts + plan.size, sizes)
@@ -178,8 +169,8 @@ def _tensors(start: int, dtype: torch.dtype, shape: list[int], strides: arrays.S
     def maker(length: int) -> Callable[[Any], torch.Tensor]:
         return arrays.tensor_maker(dtype, (length, *shape), strides and [count, *strides])
 
-    def collate(bodies: Bodies) -> torch.Tensor:
-        rows = bodies.column(start, size)
+    def collate(bodies: Bodies, allocate: Allocate) -> torch.Tensor:
+        rows = bodies.column(start, size, allocate if strides is None else None)
         batch = maker(len(rows))(rows)
         if strides is None:
             return batch

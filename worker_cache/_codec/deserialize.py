@@ -172,7 +172,7 @@ class Plan:
 
         def read(body: memoryview) -> Any:
             # Only a field that is most of the record may keep the record alive. A kept label must not hold an image.
-            shares = 2 * size >= len(body) or (size > _SMALL_FIELD and isinstance(body.obj, arrays.Borrowed))
+            shares = 2 * size >= len(body) or (size > _SMALL_FIELD and isinstance(body.obj, arrays.CopyOnWrite))
             return make(body[start:stop] if shares and not body.readonly else bytearray(body[start:stop]))
 
         return read

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from worker_cache._codec import arrays, images
-from worker_cache._codec.columns import MappedBodies, Numbers
+from worker_cache._codec.columns import Bodies, Numbers
 from worker_cache._codec.deserialize import Plan, Reader, remembering
 from worker_cache._codec.layout import Kind, Node
 
@@ -131,7 +131,7 @@ class _ArrayField:
         data = np.frombuffer(body, np.uint8, self._size, self._start)
         return Pixels(self._form, *self._geometry, data, functools.partial(build, body))
 
-    def columns(self, bodies: MappedBodies) -> PixelColumns | None:
+    def columns(self, bodies: Bodies) -> PixelColumns | None:
         addresses = bodies.addresses(self._start, self._size)
         return None if addresses is None else PixelColumns(self._form, addresses, self._size, *self._geometry)
 
@@ -153,7 +153,7 @@ class _PillowField:
         data = np.frombuffer(body, np.uint8, size, self._plan.size + start)
         return Pixels(Form(PIL, channels), height, width, False, data, lambda: build(body), lambda: self._info(body))
 
-    def columns(self, bodies: MappedBodies) -> PixelColumns | None:
+    def columns(self, bodies: Bodies) -> PixelColumns | None:
         mode = bodies.common_text(self._mode_at, self._plan.size)
         channels = None if mode is None else _CHANNELS.get(mode.decode())
         # The size and the span of the pixels follow each other in the body.

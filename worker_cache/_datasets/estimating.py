@@ -10,12 +10,10 @@ import time
 import numpy as np
 
 from worker_cache._batching.view import CacheView
-from worker_cache._cache.cache import pack_sample
 from worker_cache._cache.stats import Estimate
 from worker_cache._datasets.jobs import WorkerSetup, failure_in, run_one
 from worker_cache._datasets.warming import prove
 from worker_cache._errors import UncacheableError
-from worker_cache._records.stores import lmdb_store
 from worker_cache._reflection import generators
 from worker_cache._system import processes
 from worker_cache._transport.failures import Failure
@@ -71,7 +69,7 @@ def _measure(skips_errors: bool, view: CacheView) -> tuple[list[float], float, F
             (key,), (argument,) = view.keyed([index])
             start = time.monotonic()
             try:
-                raw = pack_sample(cache.location, key, cache.decoder.call(source, argument))[0]
+                sizes.append(cache.size_if_stored(source, key, argument))
             except UncacheableError as error:
                 return [], 0, Failure(UncacheableError(f"{source.describe(argument)}: {error}"))
             except Exception as error:
@@ -80,7 +78,6 @@ def _measure(skips_errors: bool, view: CacheView) -> tuple[list[float], float, F
                     continue
                 return [], 0, failure
             times.append(time.monotonic() - start)
-            sizes.append(lmdb_store.footprint(len(raw)) if cache.location.options.backend == "lmdb" else len(raw) + 16)
             if _is_enough(sizes, count, sum(times)):
                 break
     if not sizes:

@@ -8,15 +8,15 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from worker_cache._cache.cache import Cache
 from worker_cache._errors import CacheWarning
-from worker_cache._records.shared_state import SharedState
 
 
 class Forwarded:
     """Stands for the function of a bound method. The method still pickles and compares as the dataset's own."""
 
-    def __init__(self, function: Any, wrapper: Any, shared: SharedState) -> None:
-        self.__wrapped__, self._wrapper, self._shared = function, wrapper, shared
+    def __init__(self, function: Any, wrapper: Any, cache: Cache) -> None:
+        self.__wrapped__, self._wrapper, self._cache = function, wrapper, cache
         self.__doc__ = function.__doc__
 
     def __getattr__(self, name: str) -> Any:
@@ -40,15 +40,15 @@ class Forwarded:
                 f"have {lost}. Call it before wrapping, and give its result to {kind}. "
                 "To keep one cache, use the loader's shuffle=True, a slice, a Subset or random_split."
             )
-            self._shared.warn(f"forwarded {name}", CacheWarning, message)
+            self._cache.warn(f"forwarded {name}", CacheWarning, message)
         return result
 
 
-def forwarded(value: Any, dataset: Any, wrapper: Any, shared: SharedState) -> Any:
+def forwarded(value: Any, dataset: Any, wrapper: Any, cache: Cache) -> Any:
     """An attribute of the dataset, as the wrapper hands it out."""
     if type(value) is not types.MethodType or value.__self__ is not dataset:
         return value
-    return types.MethodType(Forwarded(value.__func__, wrapper, shared), dataset)
+    return types.MethodType(Forwarded(value.__func__, wrapper, cache), dataset)
 
 
 def _holds_a_dataset(result: Any, cls: type) -> bool:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast, overload
 
 from worker_cache._cache.cache import Cache
+from worker_cache._cache.reader import read_one
 from worker_cache._cache.stats import CacheStats
 from worker_cache._compat import pickles
 from worker_cache._datasets.call_keys import CallKeys, hidden_functions, signature_of
@@ -24,7 +25,6 @@ from worker_cache._datasets.uncached import uncached_function
 from worker_cache._errors import CacheError
 from worker_cache._records import keys
 from worker_cache._records.disk import temporary
-from worker_cache._records.location import Location
 from worker_cache._records.options import Options, PathLike, require_callable
 from worker_cache._records.shared_state import SharedState
 from worker_cache._system import offsets, processes, support
@@ -109,9 +109,7 @@ class CachedFunction(ForkAware, Generic[R]):
                 options = self._options
                 self._code_watch = Watch(_unbound(self._function))
                 manifest = manifest_for("function", self._name, None, options, self._code_watch, self._parts)
-                location = Location(options, manifest, self._shared, self._root)
-                location.establish(self._function)
-                self._cache = Cache(location)
+                self._cache = Cache.open(options, manifest, self._function, self._shared, self._root)
             return self._cache
 
     def _parts(self, generators: Container[int] | None) -> tuple[dict[str, str], bool]:
@@ -132,7 +130,7 @@ class CachedFunction(ForkAware, Generic[R]):
         instance = calls.instance_in(args, kwargs) if calls.is_method else bound_to
         source = self._source_for(instance, arguments)
         key = keys.named_key(source.state + arguments)
-        return cache.read(source, [key], [(args, kwargs)])[0]  # type: ignore[no-any-return]
+        return read_one(cache, source, key, (args, kwargs))  # type: ignore[no-any-return]
 
     def _bytes(self, name: str, value: Any) -> bytes:
         try:

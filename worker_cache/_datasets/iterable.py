@@ -12,15 +12,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from worker_cache._datasets.wrapper import Wrapper
 from worker_cache._errors import CacheWarning
-from worker_cache._records.disk import folder as folders
 from worker_cache._records.disk import recordings
 from worker_cache._records.disk.recordings import Shard
-from worker_cache._records.location import FAULTS, Location
 from worker_cache._records.options import Options, PathLike, require_choice
-from worker_cache._records.shared_state import SharedState
 from worker_cache._streams import passes, reading
 from worker_cache._streams.cursor import Cursor
-from worker_cache._streams.planning import CHECKS, END, open_live
+from worker_cache._streams.planning import CHECKS
 from worker_cache._torch import ranks
 from worker_cache._transport.sharing import guard_worker
 from worker_cache._validity.change.watch import OriginalState, Watch
@@ -105,9 +102,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
 
     def _open_afresh(self) -> None:
         source = self._source_like(None)
-        self._open(
-            source, Location(self._options, self._manifest("stream", self.dataset, source, {}, {}), SharedState.start())
-        )
+        self._open(source, self._manifest("stream", self.dataset, source, {}, {}))
 
     def _source_like(self, original: OriginalState | None) -> _StreamSource:
         return _StreamSource(self.dataset, self._files, original)
@@ -144,7 +139,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         return iter(()) if cursor.has_ended else self._transformed(cursor, shard, pass_token)
 
     def _epoch(self, shard: Shard, pass_token: object) -> int:
-        plan = self._cache.shared.facts.plans.get(shard._replace(worker=0))
+        plan = passes.latest_plan(self._cache, shard)
         return 1 if plan is None else plan.epoch + (not plan.awaits(shard.worker, pass_token))
 
     def _transformed(self, cursor: Cursor, shard: Shard, pass_token: object) -> Iterator[T_co]:
@@ -162,10 +157,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         source, own_state, cursor.own_state = self._source, cursor.own_state, None
         source.watch.decoding(self.dataset.load_state_dict, own_state)
         source.is_live = True
-        live = open_live(source, lambda: iter(self.dataset))
-        while (sample := self._cache.decoder.call(source, live)) is not END:
-            self._cache.shared.count(0, 1)
-            yield sample
+        return passes.unrecorded(self._cache, source, lambda: iter(self.dataset))
 
     def _cached(self, cursor: Cursor, shard: Shard, pass_token: object) -> Iterator[Any]:
         current = passes.Pass(self._cache, self._source, lambda: iter(self.dataset), shard, pass_token, cursor)
@@ -180,7 +172,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
                 f"{type(self.dataset).__name__} is replayed from its cache, in the same order in every epoch. "
                 "Pass shuffle=True for a new order each time."
             )
-            self._cache.shared.warn("order", CacheWarning, message)
+            self._cache.warn("order", CacheWarning, message)
         # The stream's own state says nothing while a recording stands in for it.
         self._source.is_live = not current.replays
         return current.samples(order, cursor.served)
@@ -195,7 +187,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
                 f"{name} has no recording to resume from, so its first {cursor.served:,} samples are read and dropped. "
                 "That is right only if it repeats its order. Give it state_dict and load_state_dict of its own."
             )
-        self._cache.shared.warn("resume", CacheWarning, message)
+        self._cache.warn("resume", CacheWarning, message)
 
     def state_dict(self) -> dict[str, Any]:
         """This process's place in its pass, beside whatever the stream's own `state_dict` gives."""
@@ -213,7 +205,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
 
     def __cursor__(self, workers: int) -> Cursor:
         """What a loader's workers have in common in their latest pass."""
-        plan = self._cache.shared.facts.plans.get(self._shard()._replace(worker=0, workers=max(workers, 1)))
+        plan = passes.latest_plan(self._cache, self._shard()._replace(workers=max(workers, 1)))
         return Cursor() if plan is None else Cursor(replays=bool(plan.replay), seed=plan.seed, epoch=plan.epoch)
 
     def __recorded_lengths__(self, workers: int) -> list[int] | None:
@@ -223,21 +215,10 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         return [ending.samples for ending in endings if ending] if recordings.common_pass_id(endings) else None
 
     def __counts__(self) -> tuple[int, int]:
-        return self._cache.shared.counts()
+        return self._cache.counts()
 
     def _measure(self) -> tuple[int, int, bool]:
-        cache = self._cache
-        cache.location.folder()
-        entries, endings = 0, {}
-        for path in folders.recordings_in(self.path):
-            shard = Shard.named(path.name)
-            endings[shard] = reading.ending_of(cache, shard)
-            try:
-                entries += len(reading.open_recording(cache, shard).store.dense_keys())
-            except FAULTS as error:
-                cache.location.report(error)
-        own = {shard: ending for shard, ending in endings.items() if shard[:2] == self._shard()[:2]}
-        return entries, folders.size_of(self.path), recordings.any_whole(own)
+        return reading.measure(self._cache, self._shard())
 
 
 def _starts_over(iterator: Iterator[Any]) -> bool:

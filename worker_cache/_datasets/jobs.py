@@ -80,7 +80,7 @@ class JobPool:
                 message = SHARED_PIPE.format(
                     name=each.source.name, consequence="It is decoded in this process instead."
                 )
-                each.cache.shared.warn("pipe, in this process", CacheWarning, message)
+                each.cache.warn("pipe, in this process", CacheWarning, message)
                 setup = setup.at_most(0)
         self._workers = Workers(self._loader(setup)) if setup.count else None
 

@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 
 from torch.utils.data import Dataset, IterableDataset, Subset
 
+from worker_cache._batching.caches import Caches
 from worker_cache._batching.fused import segments
 from worker_cache._batching.fused.recipes import Fuser
+from worker_cache._batching.maker import BatchMaker, Task
 from worker_cache._batching.view import CacheView
 from worker_cache._cache.stats import CacheStats, Estimate
 from worker_cache._datasets import estimating, identities, warming
@@ -19,14 +21,13 @@ from worker_cache._datasets.jobs import WorkerSetup, run_one
 from worker_cache._datasets.wrapper import Wrapper
 from worker_cache._errors import CacheError, CacheWarning
 from worker_cache._records.disk.manifest import Manifest
-from worker_cache._records.location import Location
 from worker_cache._records.options import Options, PathLike, require_callable, require_choice
-from worker_cache._records.shared_state import SharedState
-from worker_cache._source import steps, whole
+from worker_cache._source import steps
 from worker_cache._source.split import Split
 from worker_cache._source.split_source import OriginalSplit, SplitSource, Unsplit
-from worker_cache._source.whole import DatasetSource, length_of
+from worker_cache._source.whole import DatasetSource
 from worker_cache._system import support
+from worker_cache._torch.datasets import length_of, unwrap_subsets
 from worker_cache._transport.sharing import guard_worker
 from worker_cache._validity.change.watch import OriginalState
 from worker_cache._validity.identity.parts import batched_parts
@@ -92,14 +93,14 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         require_choice("fuse", fuse, (True, False))
         options = dataclasses.replace(options, freeze_random=freeze_random, fuse=fuse, decode_batch=decode_batch)
         _require_map_style(dataset)
-        _require_batches("decode_batch", decode_batch, whole.unwrap_subsets(dataset)[1])
+        _require_batches("decode_batch", decode_batch, unwrap_subsets(dataset)[1])
         require_callable("source_files", source_files)
         if fuse and support.is_linux():
             segments.compiled()  # now, so that the workers do not each compile it
         self._wrap(dataset, options, transform=transform, _sharing=sharing, _files=source_files)
 
     def _find_inner(self) -> Any:
-        subsets, inner = whole.unwrap_subsets(self.dataset)
+        subsets, inner = unwrap_subsets(self.dataset)
         vars(self).update(_subsets=subsets, _inner=inner)
         return inner
 
@@ -119,7 +120,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
             if not options.read_only or list(exists) != [False, True]:
                 source, manifest = split_source, split_manifest
                 _log.info("The steps of %s are split. %s", source.name, split.describe())
-        self._open(source, Location(options, manifest, SharedState.start()))
+        self._open(source, manifest)
 
     def _manifest_of(self, dataset: Any, source: DatasetSource, parts: dict[str, str]) -> Manifest:
         batched = batched_parts(dataset) if self._options.fingerprint is None else {}
@@ -141,14 +142,9 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         if not isinstance(source, SplitSource):
             return
         source.split.follow_original()
-        unsplit, is_split = source.unsplit, self._cache.shared.facts.is_split
-        if is_split:
-            source.unsplit = None
-        elif is_split is not None and unsplit is not None and not self._cache.location.closed:
-            given_up = self._cache.location
-            self._open(unsplit.source, Location(self._options, unsplit.manifest, given_up.shared, given_up.root))
-            given_up.remove_if_empty()
-            given_up.close()
+        if source.unsplit is not None and (unsplit := source.unsplit_if_disproved(self._cache)) is not None:
+            cache = self._cache.replaced_by(unsplit.manifest, type(self._inner))
+            vars(self).update(_cache=cache, _source=unsplit.source)
 
     def __cache_view__(self) -> CacheView:
         if self._subsets:
@@ -174,12 +170,12 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         if isinstance(view.source, SplitSource):
             parts.append(view.source.split.describe())
         if self._options.fuse:
-            fusion = view.fusion()
+            fusion = view.fusion
             parts.append(f"fused: {'nothing' if fusion is None else ', '.join(fusion.known_steps())}")
         return f"{', '.join(parts)})"
 
     def _check_subsets(self) -> None:
-        if whole.unwrap_subsets(self.dataset)[1] is not self._inner:
+        if unwrap_subsets(self.dataset)[1] is not self._inner:
             raise CacheError("the dataset under a wrapped Subset was replaced. Wrap the Subset again.")
         # A split's `.dataset` is the whole dataset, but that of its wrapper is the split.
         for name in vars(self.dataset).keys() - {"dataset", "indices"}:
@@ -189,11 +185,12 @@ class CachedDataset(Wrapper, Dataset[T_co]):
                     f"`{name}` was set on the Subset inside this CachedDataset, where it has no effect. Set "
                     f"`.transform` on the wrapper, or set `{name}` on the whole dataset before wrapping its splits."
                 )
-                self._cache.shared.warn("set on a subset", CacheWarning, message)
+                self._cache.warn("set on a subset", CacheWarning, message)
 
     def _read(self, indices: Iterable[Any]) -> list[Any]:
         guard_worker(self._sharing)
-        return self.__cache_view__().read(indices)
+        samples: list[Any] = BatchMaker(Caches(self, [self.__cache_view__()])).make(Task(list(indices))).batch
+        return samples
 
     def __getitem__(self, index: Any) -> T_co:
         """A slice gives a `Subset` of this dataset."""
@@ -249,7 +246,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
 
     def clear(self) -> None:
         warming.prove(self.__cache_view__(), WorkerSetup(1), range(length_of(self.dataset) or 0))
-        if self._current_location().has_other_variants():
+        if self._current_cache().has_other_variants():
             run_one(self.__cache_view__(), WorkerSetup(1), warming.settle)
         super().clear()
 

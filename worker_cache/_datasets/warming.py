@@ -17,7 +17,6 @@ from tqdm.auto import tqdm
 from worker_cache._batching.view import CacheView
 from worker_cache._datasets import bad_samples
 from worker_cache._datasets.jobs import JobPool, WorkerSetup, failure_in, run_one
-from worker_cache._errors import CacheError
 from worker_cache._records.disk.folder import size_of
 from worker_cache._records.disk.sizes import format_size
 from worker_cache._records.keys import plain_index
@@ -25,7 +24,6 @@ from worker_cache._records.stores.protocol import Key
 from worker_cache._reflection import generators
 from worker_cache._system import processes
 from worker_cache._transport.failures import Failure
-from worker_cache._validity.policy import Verdict
 
 #: Short enough for a lively bar and a prompt Ctrl-C, long enough that the messages cost nothing.
 _JOB_SECONDS = 0.1
@@ -51,7 +49,7 @@ class _Report(NamedTuple):
 
 def settle(view: CacheView) -> bool:
     """Make the checks that are due, and say whether the cache may be used. This decodes."""
-    return view.cache.guard.access(view.source, settle=True) is not None
+    return view.cache.settle(view.source)
 
 
 def prove(view: CacheView, setup: WorkerSetup, indices: Sequence[Any]) -> CacheView:
@@ -62,7 +60,7 @@ def prove(view: CacheView, setup: WorkerSetup, indices: Sequence[Any]) -> CacheV
 
 
 def _prove(indices: list[Any], view: CacheView) -> None:
-    view.proved(indices)
+    view.proved(view.keyed(indices)[1])
 
 
 def warm(
@@ -71,9 +69,9 @@ def warm(
     """Returns the samples that were skipped."""
     cache = view.cache
     wanted = view.all_indices() if indices is None else list(indices)
-    options = cache.location.options
-    if options.read_only and (not options.lacks_write_permission or view.missing(wanted, cache.contents())):
-        raise CacheError(f"cannot warm {cache.location.path}: {cache.location.why_read_only()}")
+    options = cache.options
+    if not options.lacks_write_permission or view.missing(wanted, cache.contents()):
+        cache.require_writable("warm")
     if not len(wanted):
         return {}
     view = prove(view, setup, wanted)
@@ -82,21 +80,19 @@ def warm(
     cache = view.cache
     view.source.watch.begin_epoch()
     # After a `worker_init_fn`, only a worker knows what state the dataset is in.
-    known = cache.guard.known(view.source) if setup.worker_init_fn is None else None
-    settled = known is not None and known.verdict == Verdict.SETTLED
-    has_entries = cache.location.has_other_variants() or cache.contents().entries
+    settled = setup.worker_init_fn is None and cache.settled_generation(view.source) is not None
+    has_entries = cache.has_other_variants() or cache.contents().entries
     # The check comes first, because it may move the dataset to another folder.
     if not settled and has_entries and not run_one(view, setup, settle):
         return {}
     batch_size = fill_options.batch_size or view.source.batch_size
     if not setup.count and (fill_options.batch_size or options.decode_batch):
-        with cache.shared.editing() as facts:
-            facts.is_checked_in_main_process = True
+        cache.keep_checks_in_this_process()
     todo = wanted if view.source.files is not None else view.missing(wanted, cache.contents())
     # One bar for each machine: every rank walks all of the missing samples, whoever decodes them.
     quiet = not progress or not processes.is_first_on_its_node()
     pace = 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10  # a log file keeps every refresh
-    description = f"caching {cache.location.manifest.name}"
+    description = f"caching {cache.name}"
     setup = setup.at_most(len(todo))
     with (
         _Bar(
@@ -109,12 +105,12 @@ def warm(
         ) as bar,
         JobPool(view, setup) as pool,
     ):
-        bar.set_postfix_str(format_size(size_of(cache.location.path)))
+        bar.set_postfix_str(format_size(size_of(cache.path)))
         filling = _Filling(
             pool, bar, view, fill_options, max(setup.count, 1), batch_size, has_decoded_any=bool(has_entries)
         )
         failed = filling.run(todo)
-    warned = cache.shared.facts.warned
+    warned = cache.topics_warned_of()
     if fill_options.skips_errors and "fallback" in warned and warned.isdisjoint(("full", "failed", "changed")):
         return {**dict.fromkeys(map(plain_index, view.missing(todo, cache.contents())), bad_samples.FALLBACK), **failed}
     return failed
@@ -155,7 +151,7 @@ class _Filling:
                 busy += report.busy
                 self.failed.update(report.failed)
                 self.has_decoded_any |= report.done > 0
-                self.bar.set_postfix_str(format_size(size_of(self.view.cache.location.path)), refresh=False)
+                self.bar.set_postfix_str(format_size(size_of(self.view.cache.path)), refresh=False)
                 self.bar.update((report.done + len(report.failed)) * shows)
                 if report.stop:
                     return []
@@ -203,9 +199,9 @@ def _fill(wait: bool, fill_options: FillOptions, indices: list[Any], view: Cache
         for index in indices:
             try:
                 (key,), (argument,) = view.keyed([index])
-                if key not in stored and not _can_store(view):
+                if key not in stored and not view.cache.may_store(source):
                     return _Report(done, busy, time.monotonic() - start, failed, stop=True)
-                if key in stored or cache.fill(source, key, argument, wait=wait):
+                if key in stored or cache.store(source, key, argument, wait=wait):
                     done += 1
                 else:
                     busy.append(index)
@@ -215,11 +211,6 @@ def _fill(wait: bool, fill_options: FillOptions, indices: list[Any], view: Cache
                 failed[plain_index(index)] = bad_samples.describe(view, index, error)
     # A batch that fails although its samples do not, as for lack of memory, is no bad file.
     return _Report(done, busy, time.monotonic() - start, failed, failure=None if failed else batch_failure)
-
-
-def _can_store(view: CacheView) -> bool:
-    access = view.cache.guard.access(view.source)
-    return not view.cache.budget.is_paused() and access is not None and access.may_write
 
 
 def _fill_in_batches(indices: list[Any], fill_options: FillOptions, view: CacheView) -> tuple[set[Key], Failure | None]:
@@ -232,10 +223,8 @@ def _fill_in_batches(indices: list[Any], fill_options: FillOptions, view: CacheV
         for start in range(0, len(indices) if size > 1 else 0, size):
             batch = indices[start : start + size]
             try:
-                if _can_store(view):
-                    stored.update(
-                        view.cache.decode_together(source, dict(zip(*view.keyed(batch), strict=True)), strict=True)
-                    )
+                if view.cache.may_store(source):
+                    stored.update(view.cache.store_in_batches(source, dict(zip(*view.keyed(batch), strict=True))))
             except Exception as error:
                 failure = Failure(error, f"while decoding a batch of {len(batch)}, from sample {batch[0]!r}")
     finally:

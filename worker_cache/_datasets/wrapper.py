@@ -14,11 +14,11 @@ from worker_cache._datasets.forwarding import forwarded
 from worker_cache._datasets.identities import manifest_for
 from worker_cache._errors import CacheWarning
 from worker_cache._records.disk.manifest import Manifest
-from worker_cache._records.location import Location
 from worker_cache._records.options import Options, require_callable, require_choice
-from worker_cache._source.whole import length_of, unwrap_subsets
+from worker_cache._records.shared_state import SharedState
 from worker_cache._system import support
 from worker_cache._torch import probes
+from worker_cache._torch.datasets import length_of, unwrap_subsets
 from worker_cache._transport.sharing import STRATEGIES
 from worker_cache._validity.identity.parts import dataset_parts
 from worker_cache._validity.source import Source
@@ -84,30 +84,29 @@ class Wrapper:
         length = length_of(dataset) if kind == "dataset" else None
         return manifest_for(kind, type(dataset).__name__, length, options, source.watch, find_parts, batched_parts)
 
-    def _open(self, source: Source, location: Location) -> None:
-        location.establish(type(unwrap_subsets(self.dataset)[1]))
-        vars(self).update(_cache=Cache(location), _source=source)
+    def _open(self, source: Source, manifest: Manifest) -> None:
+        cache = Cache.open(self._options, manifest, type(unwrap_subsets(self.dataset)[1]), SharedState.start())
+        vars(self).update(_cache=cache, _source=source)
 
     def _catch_up(self) -> None:
         """Take in what has happened to the dataset, and what other processes have found out about it."""
 
     def __getstate__(self) -> dict[str, Any]:
         self._catch_up()
-        return {**vars(self), "_cache": self._cache.location, "_source": self._source.original_state()}
+        return {**vars(self), "_source": self._source.original_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _final_stats=None)
-        location = state["_cache"]
-        if location is None:
+        if state["_cache"] is None:
             self._open_afresh()  # a pickle that has outlived its run may meet other code
         else:
-            vars(self).update(_cache=Cache(location.copy()), _source=self._source_like(state["_source"]))
+            vars(self).update(_cache=state["_cache"].copy(), _source=self._source_like(state["_source"]))
 
     def __getattr__(self, name: str) -> Any:
         # Special methods are never forwarded: torch would find the inner `__getitems__` and bypass the cache.
         if "dataset" not in vars(self) or (name.startswith("__") and name.endswith("__")):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return forwarded(getattr(self.dataset, name), self.dataset, self, self._cache.shared)
+        return forwarded(getattr(self.dataset, name), self.dataset, self, self._cache)
 
     def _owns(self, name: str) -> bool:
         return name in vars(self) or "dataset" not in vars(self) or name.startswith("__")
@@ -122,7 +121,7 @@ class Wrapper:
                     "This sets the cache's transform, which runs after the wrapped dataset's own transform "
                     "and does not replace it. Give the dataset only the repeatable steps before wrapping it."
                 )
-                self._cache.shared.warn("two transforms", CacheWarning, message)
+                self._cache.warn("two transforms", CacheWarning, message)
         if self._owns(name):
             object.__setattr__(self, name, value)
         else:
@@ -145,30 +144,28 @@ class Wrapper:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type(self.dataset).__name__}, path={str(self.path)!r})"
 
-    def _current_location(self) -> Location:
-        """The location, pointed at the folder of the dataset as it is now."""
+    def _current_cache(self) -> Cache:
+        """The cache, pointed at the folder of the dataset as it is now."""
         self._catch_up()
-        location = self._cache.location
-        location.changes = self._source.watch.state().changes
-        return location
+        self._cache.follow(self._source)
+        return self._cache
 
     @property
     def path(self) -> Path:
         """The folder that holds this dataset's cache."""
-        return self._current_location().path
+        return self._current_cache().path
 
     def stats(self) -> CacheStats:
         """Hits and misses of this object and its workers in this run, and what the cache holds."""
         if self._final_stats is not None:
             return self._final_stats
-        self._current_location().shared.deliver_warnings()
-        hits, misses = self._cache.shared.counts()
+        self._current_cache().deliver_warnings()
+        hits, misses = self._cache.counts()
         return CacheStats(hits, misses, *self._measure())
 
     def clear(self) -> None:
         """Delete this dataset's entries. Other processes may go on reading, and will decode again."""
-        self._current_location()
-        self._cache.clear()
+        self._current_cache().clear()
 
     def close(self) -> None:
         """Let go of the cache. A temporary one is deleted once nobody else holds it."""

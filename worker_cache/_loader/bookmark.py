@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from worker_cache._batching import seeds
 from worker_cache._loader.draws import States, samplers_of
 from worker_cache._loader.epochs import counters_of, numbers
-from worker_cache._source.whole import length_of
+from worker_cache._torch.datasets import length_of
 
 _VERSION_KEY, _VERSION = "worker_cache", 1
 #: The fields that have another name in a saved state.

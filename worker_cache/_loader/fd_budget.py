@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from worker_cache._datasets.wrapper import guards_descriptors
 from worker_cache._reflection import generators
-from worker_cache._source.whole import unwrap_subsets
 from worker_cache._system import limits, support
 from worker_cache._torch import loaders, tensors
+from worker_cache._torch.datasets import unwrap_subsets
 from worker_cache._transport import descriptors
 from worker_cache._transport.collate import ArenaCollate
 from worker_cache._transport.workers import Workers

@@ -1,6 +1,7 @@
-"""The loader's iterator: an order, and two sources that turn its indices into batches.
+"""The loader's iterator: an order, and the executors that turn its indices into batches.
 
-Each batch comes from the cache if it can, and otherwise from the dataset, by way of torch's loader.
+Over cached datasets, every executor runs the same batch maker. Threads do so while all the work is ours. At the first
+batch that needs the user's code, workers take the rest of the epoch, or the calling process does if there are none.
 """
 
 from __future__ import annotations
@@ -13,23 +14,29 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from worker_cache._batching.caches import Caches, caches_of
+from worker_cache._batching.maker import BatchMaker, UsersWork
 from worker_cache._datasets.iterable import CachedIterableDataset
 from worker_cache._loader import epochs, obstacles, resuming, stream_resume
+from worker_cache._loader.approval import Approvals
 from worker_cache._loader.bookmark import Bookmark
-from worker_cache._loader.dataset_source import DatasetSource
-from worker_cache._loader.gathering import CacheSource
 from worker_cache._loader.order import Order
-from worker_cache._loader.route import Route
 from worker_cache._loader.stats import Meter
+from worker_cache._loader.threads import Pace, Threads
+from worker_cache._loader.through_torch import ThroughTorch
+from worker_cache._system.buffers import BufferPool
 from worker_cache._torch import loaders
+from worker_cache._transport import collate
 
 
 @dataclasses.dataclass
 class History:
     """What a loader keeps from one epoch to the next. A pickled loader starts without it."""
 
-    route: Route = dataclasses.field(default_factory=Route)
+    approvals: Approvals = dataclasses.field(default_factory=Approvals)
+    pace: Pace = dataclasses.field(default_factory=Pace)
+    memory: BufferPool | None = None
     #: Those of the latest epoch.
+    caches: Caches | None = None
     order: Order | None = None
     meter: Meter | None = None
     #: Where to go on. It holds until a batch has been received, because a framework may make a spare iterator.
@@ -61,32 +68,49 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
         # A copy, because a loader with persistent workers holds its iterator, and a cycle would keep them alive.
         self._loader = loader = loaders.plain_copy(loader, _history=None)
         self._history = history
-        caches = caches_of(loader.dataset)
-        self._meter = new_meter(loader, caches)
-        gathers = self._meter.obstacle is None
-        self._order = Order(loader, history.order, for_gathering=gathers)
-        self._cache = CacheSource(loader, history.route, self._order) if gathers else None
-        self._dataset = DatasetSource(loader, caches, self._order)
+        if loader.num_workers and not loader.prefetch_factor:
+            raise AssertionError("prefetch_factor must be greater than 0")
+        caches = self._look_at_dataset()
+        is_plain = caches is not None and not any(view.is_overridden for view in caches.views)
+        self._has_maker = is_plain and loader.batch_sampler is not None
+        self._order = Order(loader, history.order, for_maker=self._has_maker)
+        self._torch = ThroughTorch(loader, self._order, caches if self._has_maker else None)
+        self._threads: Threads | None = None
+        self._inline: BatchMaker | None = None
         self._has_begun = False
         self._sampler_epochs: list[int] = []
+        # The batches that are read ahead, the one that the loop has, and the one that it is letting go of.
+        self._memory = history.memory = history.memory or BufferPool(
+            (loader.prefetch_factor or 0) * loader.num_workers + 2
+        )
+
+    def _look_at_dataset(self) -> Caches | None:
+        caches = caches_of(self._loader.dataset)
+        if caches is not None:
+            caches.keep_mappings_of(self._history.caches)
+        self._caches = self._history.caches = caches
+        self._meter = new_meter(self._loader, caches)
+        return caches
 
     def begin_epoch(self) -> None:
         start, history, loader = time.perf_counter(), self._history, self._loader
         if self._has_begun:
-            self._meter = new_meter(loader, caches_of(loader.dataset))
+            self._look_at_dataset()
         if history.bookmark is not None and resuming.is_overtaken(loader, history.bookmark):
             history.bookmark = None
         mark, stream_start = history.bookmark, None
         if mark is not None and isinstance(loader.dataset, IterableDataset):
             stream_start = stream_resume.stream_start(loader, mark)
             mark = dataclasses.replace(mark, position=0 if stream_start is None else stream_start.position)
-        history.order, history.meter = self._order, self._meter
         self._order.workers = loader.num_workers if stream_start is None else stream_start.workers
         with self._order.beginning(mark):
             if stream_start is not None:
-                self._dataset.resume_stream(stream_start)
+                self._torch.resume_stream(stream_start)
+            elif self._has_maker:
+                self._start_with_maker()
             else:
-                self._start()
+                self._torch.start()
+        history.order, history.meter = self._order, self._meter
         self._has_begun = True
         self._sampler_epochs = self._current_sampler_epochs()
         self._meter.note_wait(start)
@@ -94,22 +118,46 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
     def _current_sampler_epochs(self) -> list[int]:
         return epochs.numbers(epochs.announced_counters(self._loader))
 
-    def _start(self) -> None:
-        if self._cache is None:
-            self._dataset.start()
-            return
+    def _start_with_maker(self) -> None:
+        loader = self._loader
+        self._stop_threads()
         # These steps are in the order of torch's own, so that the random generators end up in the same state.
         self._order.restart()
-        if not self._loader.num_workers:
-            self._cache.close()
-            self._dataset.start()
+        if not (self._has_begun and loader.persistent_workers):
+            self._torch.reserve_seeds()
+            if loader.num_workers:
+                self._order.restart()
+        self._inline = None
+        if loader.num_workers:
+            self._start_threads()
+            if self._threads is None:
+                self._leave_fast_route(UsersWork.DECODING)
+                self._torch.start()
+
+    def _start_threads(self) -> None:
+        """They start only if all the work may be ours, and the caches need no more checks."""
+        loader, caches, approvals = self._loader, self._caches, self._history.approvals
+        if caches is None or self._meter.obstacle is not None:
             return
-        if not self._has_begun:
-            self._dataset.reserve_seeds()
-            self._order.restart()
-        self._dataset.is_started = False
-        if not self._cache.begin_epoch():
-            self._dataset.start()
+        upcoming = self._order.upcoming(1)
+        caches.begin_epoch()
+        generations = approvals.generations(loader, caches)
+        if generations is None and upcoming and approvals.check(loader, caches, upcoming[0]):
+            # The check may have shown that a dataset cannot be split, which gives it another cache.
+            caches = self._look_at_dataset()
+            is_ours = caches is not None and self._meter.obstacle is None
+            generations = approvals.generations(loader, caches) if caches is not None and is_ours else None
+        if caches is not None and generations is not None:
+            maker = self._new_maker(caches)
+            maker.admit_settled(generations)
+            self._threads = Threads(loader, maker, self._order, self._history.pace, self._memory)
+
+    def _new_maker(self, caches: Caches) -> BatchMaker:
+        return BatchMaker(caches, collate.unwrapped(self._loader.collate_fn), as_worker=self._loader.num_workers > 0)
+
+    def _leave_fast_route(self, work: UsersWork) -> None:
+        self._meter.route = _slow_route(self._loader)
+        self._meter.obstacle = self._meter.obstacle or obstacles.OF_USERS_WORK[work]
 
     def __next__(self) -> Any:
         # When it resumes, Lightning makes the iterator first and calls `set_epoch` afterwards.
@@ -136,17 +184,41 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
         return batch
 
     def _next_batch(self) -> Any:
-        if self._cache is not None:
-            if (batch := self._cache.next_batch()) is not None:
-                return batch
-            self._meter.route = _slow_route(self._loader)
-            self._meter.obstacle = self._meter.obstacle or self._history.route.obstacle
-        return self._dataset.next_batch()
+        if self._has_maker and not self._loader.num_workers and self._inline is None:
+            self._start_inline()
+        if self._threads is not None:
+            made = self._threads.next_batch()
+            if made is not None and made.users_work is None:
+                return made.batch
+            self._threads = None
+            self._leave_fast_route((made and made.users_work) or UsersWork.DECODING)
+            if self._inline is None:
+                self._torch.start()
+        return self._torch.next_batch() if self._inline is None else self._next_inline(self._inline)
+
+    def _start_inline(self) -> None:
+        """At the first batch, because with no workers torch reads nothing earlier."""
+        assert self._caches is not None
+        # Asking every cache of a concatenation before each batch would take longer than the batch.
+        if len(self._caches.views) > 1:
+            self._look_at_dataset()
+            self._start_threads()
+        self._inline = self._new_maker(self._caches)
+
+    def _next_inline(self, maker: BatchMaker) -> Any:
+        made = maker.make(self._order.take_task(), self._memory.take)
+        if made.users_work is not None:
+            self._leave_fast_route(made.users_work)
+        return loaders.pinned(made.batch) if loaders.pins(self._loader) else made.batch
 
     def __len__(self) -> int:
         return len(self._order)
 
+    def _stop_threads(self) -> None:
+        if self._threads is not None:
+            self._threads.close()
+            self._threads = None
+
     def close(self) -> None:
-        if self._cache is not None:
-            self._cache.close()
-        self._dataset.close()
+        self._stop_threads()
+        self._torch.close()

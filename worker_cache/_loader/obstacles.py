@@ -8,7 +8,8 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from worker_cache._batching.caches import Caches
 from worker_cache._batching.fused.fusion import Fusion
-from worker_cache._batching.view import CacheView
+from worker_cache._batching.maker import UsersWork
+from worker_cache._batching.view import CacheView, have_same_steps
 from worker_cache._source.steps import name_of
 
 _ON_BATCHES = "Apply it to whole batches in the training loop, or on the GPU."
@@ -19,14 +20,17 @@ class Obstacle(NamedTuple):
     cure: str
 
 
-NOT_FILLED = Obstacle(
-    "not every sample is in the cache, or the cache is not in use",
-    "Let this epoch fill it, or call warm() first. If that does not help, see its warnings and max_size.",
-)
-NOT_BATCHABLE = Obstacle(
-    "the stored samples differ in shape, or have a field or an image that must be read sample by sample",
-    "Store fields of one shape, as tensors, arrays, numbers or strings. For fuse=True, store RGB or grey uint8 images.",
-)
+OF_USERS_WORK = {
+    UsersWork.DECODING: Obstacle(
+        "not every sample is in the cache, or the cache is not in use",
+        "Let this epoch fill it, or call warm() first. If that does not help, see its warnings and max_size.",
+    ),
+    UsersWork.SINGLE_SAMPLES: Obstacle(
+        "the stored samples differ in shape, or have a field or an image that must be read sample by sample",
+        "Store fields of one shape, as tensors, arrays, numbers or strings. "
+        "For fuse=True, store RGB or grey uint8 images.",
+    ),
+}
 
 
 def obstacle_of(loader: DataLoader[Any], caches: Caches | None) -> Obstacle | None:
@@ -42,14 +46,12 @@ def obstacle_of(loader: DataLoader[Any], caches: Caches | None) -> Obstacle | No
         function = getattr(loader.collate_fn, "__wrapped__", loader.collate_fn)
         reason = f"collate_fn={getattr(function, '__name__', name_of(function))} takes single samples"
         return Obstacle(reason, "Leave out collate_fn, and do its work on the batch in the training loop.")
-    fusions = [view.fusion() for view in caches.views]
-    for view, fusion in zip(caches.views, fusions, strict=True):
+    for view in caches.views:
         if view.is_overridden:
             return Obstacle("a subclass of CachedDataset has its own __getitem__", f"Move its work out. {_ON_BATCHES}")
-        if not (view.is_as_stored if fusion is None else fusion.could_make_batches):
+        if not view.is_all_ours:
             return _steps_in_the_way(view)
-    settings = [fusion and fusion.settings() for fusion in fusions]
-    if settings.count(settings[0]) < len(settings):
+    if not have_same_steps(caches.views):
         return Obstacle("the members of the ConcatDataset have different steps", "Give them all the same steps.")
     return None
 
@@ -58,7 +60,7 @@ def _steps_in_the_way(view: CacheView) -> Obstacle:
     fusion = Fusion(view.split, view.transform)
     recipes = [recipe for recipe in fusion.recipes() if recipe.steps]
     where = "transform=" if view.split is None else "the dataset's pipeline"
-    if not view.fuses and fusion.may_gain:
+    if not view.cache.options.fuse and fusion.may_gain:
         names = ", ".join(name_of(step) for recipe in recipes for step in recipe.steps)
         return Obstacle(f"{where} runs on each sample ({names}), and fuse=False", "Pass fuse=True to CachedDataset.")
     unknown = [name_of(step) for recipe in recipes for step in recipe.unknown_steps()]

@@ -18,29 +18,20 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from xxhash import xxh3_64_hexdigest
 
 from worker_cache._batching import seeds
+from worker_cache._batching.maker import Task
 from worker_cache._errors import CacheWarning
 from worker_cache._loader import epochs
 from worker_cache._loader.bookmark import EPOCH, FIRST_DRAW, START, Bookmark
 from worker_cache._loader.draws import Generators, PrivateStates, States, samplers_of
 from worker_cache._reflection import generators
 from worker_cache._reflection.generators import TORCH
-from worker_cache._source.whole import length_of
+from worker_cache._torch.datasets import length_of
 
 Indices = list[Any] | NDArray[np.int64]
 
 
-def as_list(indices: Indices) -> list[Any]:
-    return indices if isinstance(indices, list) else list(indices.tolist())
-
-
 def _digest(indices: Any) -> str:
     return xxh3_64_hexdigest(ascii(indices.tolist() if isinstance(indices, np.ndarray) else indices).encode())
-
-
-class SeededIndices(list[Any]):
-    """A batch's indices on their way to a worker, with the seed of its fused steps."""
-
-    seed: int
 
 
 class Order:
@@ -49,17 +40,16 @@ class Order:
     Batches are *drawn* from the sampler, *taken* by whatever reads their samples, and *received* by the loop.
     """
 
-    def __init__(self, loader: DataLoader[Any], earlier: Order | None, *, for_gathering: bool) -> None:
-        """For gathering, a batch is a list or an array. Otherwise it is whatever the sampler yields.
+    def __init__(self, loader: DataLoader[Any], earlier: Order | None, *, for_maker: bool) -> None:
+        """For the batch maker, a batch is a list or an array. Otherwise it is whatever the sampler yields.
 
         `earlier` is the order of the loader's last epoch.
         """
-        self._loader, self._for_gathering = loader, for_gathering
+        self._loader, self._for_maker = loader, for_maker
         self._sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._generators = Generators(loader)
         shufflers = (each for each in samplers_of(loader) if isinstance(each, DistributedSampler) and each.shuffle)
         self._distributed = next(shufflers, None)
-        self.is_distributed = self._distributed is not None
         #: Counts epochs where the generators need not differ between them: those of this iterator, or of all ranks.
         self.epochs: int = earlier.epochs if earlier is not None and self.is_distributed else 0
         self._private: PrivateStates | None = None if earlier is None else earlier._private
@@ -72,10 +62,14 @@ class Order:
         #: That of this epoch so far, and the one that it was resumed from.
         self._mark = Bookmark.at_the_start(loader)
         self._resumed: Bookmark | None = None
-        self._taken = self._first_position = 0
+        self._restarts = 0
         self._has_ended = False
         #: Of this epoch. A resumed stream finishes its epoch with as many as it had before.
         self.workers = loader.num_workers
+
+    @property
+    def is_distributed(self) -> bool:
+        return self._distributed is not None
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -85,7 +79,7 @@ class Order:
         """An epoch's first steps, which may draw, are made inside this."""
         self._resumed, self._has_ended = resumed, False
         self._mark = mark = Bookmark.at_the_start(self._loader)
-        self._taken = self._first_position = mark.position = 0 if resumed is None else resumed.position
+        mark.position = 0 if resumed is None else resumed.position
         self._private = self._private_states(resumed)
         with self._with_own_generators():
             if resumed is not None:
@@ -115,10 +109,6 @@ class Order:
             return seeds.mixed(self._distributed.seed, self._distributed.epoch, self.epochs)
         return seeds.mixed(seeds.peeked(self._loader.generator), self.epochs)
 
-    def seed(self, ahead: int = 0) -> int:
-        """For the fused steps of the next batch to be taken, or of one that many batches after it."""
-        return seeds.mixed(self._mark.epoch_seed or 0, self._mark.rank, self._taken + ahead)
-
     @contextlib.contextmanager
     def _stage(self, name: str) -> Iterator[None]:
         """Note the states of the generators that the sampler draws from now. After a resume, restore them first."""
@@ -139,7 +129,8 @@ class Order:
         self._mark.sampler_epochs = epochs.numbers(counters)
         with self._stage(START):
             started = _only_advancing(iter(self._sampler))
-        self._undrawn = _as_lists_or_arrays(self._sampler, started) if self._for_gathering else started
+        self._undrawn = _as_lists_or_arrays(self._sampler, started) if self._for_maker else started
+        self._restarts += 1
         self._awaits_first_draw = True
         self._drawn.clear()
         self._on_their_way.clear()
@@ -161,10 +152,6 @@ class Order:
                 "this epoch may repeat or leave out samples. Draw the whole order at once, from a seed or a generator."
             )
             warnings.warn(message, CacheWarning, stacklevel=2)
-
-    @property
-    def is_at_its_start(self) -> bool:
-        return self._mark.position == self._first_position
 
     def receive(self) -> None:
         """The loop has got one more batch."""
@@ -213,34 +200,42 @@ class Order:
         if not self.upcoming(1):
             raise StopIteration
         indices = self._drawn.popleft()
-        self._taken += 1
         self._on_their_way.append(indices)
         return indices
 
-    def as_sampler(self, *, with_seeds: bool) -> _Feed:
-        """A sampler for torch's loader, which then takes the batches."""
-        return _Feed(self, continues=self._for_gathering, with_seeds=with_seeds)
+    @property
+    def taken(self) -> int:
+        """The batches of this epoch that have been taken, also before a resume."""
+        return self._mark.position + len(self._on_their_way)
+
+    def task(self, ahead: int = 0) -> Task:
+        """For the next batch to be taken, or for one that many batches after it. It must have been drawn."""
+        seed = seeds.mixed(self._mark.epoch_seed or 0, self._mark.rank, self.taken + ahead)
+        return Task(self._drawn[ahead], seed, self._restarts)
+
+    def take_task(self) -> Task:
+        """Raises StopIteration at the end of the epoch."""
+        if not self.upcoming(1):
+            raise StopIteration
+        task = self.task()
+        self.take()
+        return task
+
+    def as_sampler(self) -> Iterator[Any]:
+        """A sampler for torch's loader, which then begins each epoch and takes its batches."""
+        return _Feed(self)
 
 
-class _Feed:
-    """After gathering, torch's loader continues the epoch. Otherwise it begins the epoch, as with any sampler."""
-
-    def __init__(self, order: Order, *, continues: bool, with_seeds: bool) -> None:
-        self._order, self._continues, self._with_seeds = order, continues, with_seeds
+class _Feed(Iterator[Any]):
+    def __init__(self, order: Order) -> None:
+        self._order = order
 
     def __iter__(self) -> _Feed:
-        if not self._continues:
-            self._order.restart()
+        self._order.restart()
         return self
 
     def __next__(self) -> Any:
-        seed, indices = self._order.seed(), self._order.take()
-        if self._continues:
-            indices = as_list(indices)
-        if self._with_seeds:
-            indices = SeededIndices(indices)
-            indices.seed = seed
-        return indices
+        return self._order.take()
 
 
 def _only_advancing(started: Iterator[Any]) -> Iterator[Any]:
@@ -277,4 +272,4 @@ def _matches_torch(*methods: object) -> bool:
     with generators.preserved():
         theirs = list(BatchSampler(RandomSampler(range(50)), 7, False)), torch.rand(()).item()
     with generators.preserved():
-        return theirs == (list(map(as_list, _shuffled(50, 7, False))), torch.rand(()).item())
+        return theirs == ([each.tolist() for each in _shuffled(50, 7, False)], torch.rand(()).item())

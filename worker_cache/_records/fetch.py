@@ -1,254 +1,257 @@
-"""Keys in, checked records out. Whatever is served from one cache, in any form, is read through a `Fetcher`."""
+"""Keys in, checked records out. This is the only place that checksums what is served, or asks a cold disk for it."""
 
 from __future__ import annotations
 
+import array
 import contextlib
-import weakref
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from worker_cache._batching.windows import LARGE, Windows
-from worker_cache._cache.back_off import BackOff
-from worker_cache._codec.columns import Bodies, MappedBodies, SeparateBodies
-from worker_cache._errors import CacheError, DamageError
+from worker_cache._codec.arrays import Bytes
+from worker_cache._errors import DamageError
+from worker_cache._records import checked
+from worker_cache._records.checked import CheckedRecords
 from worker_cache._records.disk import record
 from worker_cache._records.disk.folder import Folder
 from worker_cache._records.disk.record import Record
-from worker_cache._records.stores.protocol import Block, Key, Store
-from worker_cache._system import limits
+from worker_cache._records.found import Block, Found
+from worker_cache._records.location import FAULTS, Location
+from worker_cache._records.mapped_files import MappedFile, MappedFiles, Span
+from worker_cache._records.rows import Numbers, Rows, as_list, dense_limit
+from worker_cache._records.stores.protocol import Key
+from worker_cache._system import limits, mappings
 
-#: Dense keys as an array, which spares making an object for each.
-Positions = NDArray[np.int64]
-Keys = Sequence[Key] | Positions
-#: Records with higher keys are checked on every read, because a table for them could be too large to make.
-MOST_REMEMBERED = 1 << 26
+T = TypeVar("T")
 
-
-class Alike(NamedTuple):
-    """Records of one layout. The bodies may lie in a mapped file, so whatever is built from them must be a copy."""
-
-    layout: bytes
-    bodies: Bodies
-    #: A body of this layout.
-    example: memoryview
+#: Below this, copying a record costs no more than the page faults of mapping it.
+LARGE_RECORD = 2 << 20
+#: A batch of so few records and bytes is copied and checksummed in less time than it takes to look it up.
+_FEW_RECORDS, _FEW_BYTES = 8, 512 << 10
 
 
-class Builder(NamedTuple):
-    """Makes one thing, such as a collated batch, from all the records. A function returns None if it cannot."""
-
-    from_alike: Callable[[Alike], Any]
-    #: The slower way, for records of any layouts. They too may lie in a mapped file.
-    from_records: Callable[[list[Record]], Any] | None = None
+class DamagedWhileRead(DamageError):
+    """A record came from the disk anew while it was in use, and not as it had been. Fetch the batch again."""
 
 
-class Outdated(NamedTuple):
-    """A whole record whose source files are not as they were."""
-
-    was_tracked: bool
-
-
-class Fetched(NamedTuple):
-    #: What the builder made. If it is None, `records` has a private record, or None, for each key.
-    built: Any
-    records: list[Record | None]
-    #: By place among the keys, why a record that is stored was left out.
-    problems: dict[int, DamageError | Outdated]
-
-
-class Checked(NamedTuple):
-    """Records that have passed their checksum."""
-
-    block: Block
-    #: One of them, or one like them, if they are known to have one layout.
-    example: Record | None
-
-
-class _Checksummed:
-    """Where the records are that have passed their checksum, in one revision of a mapped file."""
-
-    def __init__(self, revision: Hashable, data: NDArray[np.uint8]) -> None:
-        self.revision, self._data = revision, data
-        #: The first example that any thread has added.
-        self._examples: list[Record] = []
-        #: For each key a start, a length, and 1 if it has the example's layout. The length is 0 until it is checked.
-        self._extents: Positions = np.zeros((0, 3), np.int64)
-
-    def find(self, keys: Positions) -> Checked | None:
-        """None unless every one of these records has been checked."""
+def read_copies(folder: Folder, keys: Sequence[Key]) -> list[Record | DamageError | None]:
+    """A private copy of each record, checksummed after it was copied. It raises what the store raises."""
+    found: list[Record | DamageError | None] = []
+    for key, raw in zip(keys, folder.store.read(keys), strict=True):
         try:
-            starts, lengths, are_alike = self._extents.take(keys, axis=0).T
-        except IndexError:
-            return None
-        if np.count_nonzero(lengths) < len(keys):
-            return None
-        example = self._examples[0] if np.count_nonzero(are_alike) == len(keys) else None
-        return Checked(Block(self._data, starts, lengths), example)
-
-    def add(self, keys: Positions, checked: Checked) -> None:
-        extents, needed = self._extents, int(keys.max()) + 1
-        if needed > MOST_REMEMBERED:
-            return
-        if needed > len(extents):
-            # Rows of zeros take no memory until they are written to.
-            grown, used = np.zeros((2 * needed, 3), np.int64), np.flatnonzero(extents[:, 1])
-            grown[used] = extents[used]
-            extents = self._extents = grown
-        if checked.example is not None:
-            self._examples.append(checked.example)
-            del self._examples[1:]
-        layout = checked.example and checked.example.layout
-        # The length comes last, because another thread takes it for the sign that the rest is there.
-        extents[keys, 0] = checked.block.starts
-        extents[keys, 2] = layout is not None and layout == self._examples[0].layout
-        extents[keys, 1] = checked.block.lengths
+            found.append(None if raw is None else record.parse(raw, key, folder.seed))
+        except DamageError as error:
+            found.append(error.with_traceback(None))
+    return found
 
 
-class Fetcher:
-    """Reads one open folder, from any thread. It raises what the store raises."""
+def ask_disk_for(folder: Folder, keys: Sequence[Key]) -> None:
+    """Start reading these records, and nothing else, without waiting for them."""
+    size = folder.store.data.size()
+    for offset, length in filter(None, folder.store.locate(keys)):
+        if offset + length <= size:
+            folder.store.data.will_need(offset, length)
 
-    def __init__(self, store: Store, seed: int) -> None:
-        self._store, self._seed = store, seed
+
+class Records:
+    """The records of a concatenation of caches. Any thread may call it. A store that fails costs a warning.
+
+    A record is checksummed once, where it lies in its mapped file, and is then served from there. It is checksummed
+    again after a write to that file, and after it has had to come from the disk.
+    """
+
+    def __init__(self, locations: Sequence[Location]) -> None:
+        self._locations = locations
+        self._files = MappedFiles(len(locations))
+        self.look_again, self.unmap = self._files.look_again, self._files.unmap
         #: Whether the last batch had to come from the disk, and not from the page cache.
         self.is_cold = True
-        self._blocks = BackOff()
-        self._may_hold_large_records = True
-        self._checksummed: _Checksummed | None = None
+        #: The length of the longest record that has been seen.
+        self._longest: int | None = None
 
-    def fetch(self, keys: Keys, stamps: list[int] | None = None, build: Builder | None = None) -> Fetched:
-        """The records that are whole and, if `stamps` are given, that have these stamps.
+    @functools.cached_property
+    def _checked(self) -> CheckedRecords:
+        lengths = [dense_limit(each.manifest.length) for each in self._locations]
+        return CheckedRecords(self._locations[0].shared, lengths)
 
-        If all of them are there, `build` gets them together.
-        """
-        if len(keys) == 1 and build is None:
-            return self._one_by_one(as_list(keys), stamps, None)
-        before = limits.blocks_read()
+    def fetch(self, rows: Rows, generations: list[Hashable]) -> Found:
+        """`generations` has, for each cache, that of the folder which may be read, or None."""
+        count = len(rows.keys)
+        if count < _FEW_RECORDS and count * (self._longest or _FEW_BYTES) < _FEW_BYTES:
+            return self._with_copies(Found(rows, None, list(range(count))), generations)
         # Asking costs a system call for each record, so it is done only while reads really reach the disk.
         if self.is_cold:
-            self._store.will_need(as_list(keys))
-        if build is not None and isinstance(keys, np.ndarray):
-            revision, known = self._store.revision(), self._checksummed
-            if known is not None and known.revision == revision and (checked := known.find(keys)) is not None:
-                built = built_from_block(checked, keys, stamps, build)
-                # If that had to read from the disk, these are no longer the bytes that were checked.
-                if not self._note_disk_reads(before) and built is not None:
-                    return Fetched(built, [], {})
-            if self._blocks.is_due() and (built := self._as_a_block(keys, stamps, build, revision)) is not None:
-                self._note_disk_reads(before)
-                return Fetched(built, [], {})
-        fetched = self._one_by_one(as_list(keys), stamps, build)
-        self._note_disk_reads(before)
-        return fetched
+            self.read_ahead(rows)
+        found = self._in_place(rows, generations)
+        return self._with_copies(found, generations) if found.missing else found
 
-    def fetch_lending(self, keys: Sequence[Key], stamps: list[int] | None, windows: Windows) -> Fetched:
-        """The same, but large records are lent through `windows`, and not copied."""
-        lent: dict[int, Record] = {}
-        if self._may_hold_large_records:
-            file, extents = self._store.locate(keys)
-            for place, extent in enumerate(extents):
-                with contextlib.suppress(DamageError, OSError):  # the usual way finds out what is wrong
-                    if extent is not None and extent[1] >= LARGE:
-                        lent[place] = windows.open(file, extent, keys[place], self._seed)
-        if lent:
-            rest = [
-                place
-                for place in range(len(keys))
-                if place not in lent or (stamps and stamps[place] != lent[place].stamp)
-            ]
-            others = self._one_by_one(
-                [keys[place] for place in rest], stamps and [stamps[place] for place in rest], None
-            )
-            records = {**lent, **dict(zip(rest, others.records, strict=True))}
-            return Fetched(None, [records[place] for place in range(len(keys))], {})
-        fetched = self.fetch(keys, stamps)
-        sizes = [each.size for each in fetched.records if each is not None]
-        self._may_hold_large_records = max(sizes) >= LARGE if sizes else self._may_hold_large_records
-        return fetched
-
-    def read_ahead(self, keys: Sequence[Key]) -> bool:
-        """Ask the disk for records that some process is about to fetch. Returns whether any had to be read."""
+    def read_ahead(self, rows: Rows) -> None:
+        """Ask the disk for records that this or another process is about to fetch."""
         before = limits.blocks_read()
-        self._store.will_need(keys)
-        return self._note_disk_reads(before)
-
-    def _note_disk_reads(self, before: int) -> bool:
+        for cache, places in rows.by_cache().items():
+            if (folder := self._locations[cache].opened) is not None:
+                with contextlib.suppress(*FAULTS):  # fetching reports it
+                    ask_disk_for(folder, rows.keys_at(places))
         is_cold = self.is_cold = limits.blocks_read() > before
         if is_cold:
-            # Pages have been dropped from memory, and what comes back from the disk may not be what was checked.
-            self._checksummed = None
-        return is_cold
+            self._checked.forget(rows.caches, _numbers(rows.keys))
 
-    def _one_by_one(self, keys: Sequence[Key], stamps: list[int] | None, build: Builder | None) -> Fetched:
-        records: list[Record | None] = [None] * len(keys)
-        problems: dict[int, DamageError | Outdated] = {}
-        parse, seed = record.parse, self._seed
-        for place, raw in enumerate(self._store.read(keys)):
-            if raw is None:
-                continue
-            try:
-                found = parse(raw, keys[place], seed)
-            except DamageError as error:
-                problems[place] = error
-                continue
-            if stamps is None or found.stamp == stamps[place]:
-                records[place] = found
-            else:
-                problems[place] = Outdated(was_tracked=bool(found.stamp))
-        return Fetched(None if build is None else built_from(records, build), records, problems)
-
-    def _as_a_block(self, keys: Positions, stamps: list[int] | None, build: Builder, revision: Hashable) -> Any:
-        """Build from the records where they lie. None if they must be read one by one, which finds what is wrong."""
-        block = self._store.read_block(keys)
+    def using(self, found: Found, use: Callable[[Found], T]) -> T:
+        """Call `use`, which reads the records where they lie. Raises DamagedWhileRead in place of its outcome."""
+        if found.block is None:
+            return use(found)
+        before = limits.blocks_read()
         try:
-            if block is None:
-                return None
-            checked = Checked(block, record.parse_alike(block, keys, self._seed))
-        except DamageError:
-            return None
-        if revision is not None:
-            known = self._checksummed
-            if known is None or known.revision != revision:
-                known = self._checksummed = _Checksummed(revision, block.data)
-            known.add(keys, checked)
-        built = built_from_block(checked, keys, stamps, build)
-        self._blocks.note(worked=built is not None)
-        return built
+            return use(found)
+        finally:
+            if limits.blocks_read() > before:
+                self.is_cold = True
+                self._check_again(found.rows, found.block)
 
-
-def built_from_block(checked: Checked, keys: Positions, stamps: list[int] | None, build: Builder) -> Any:
-    block, example = checked
-    if stamps is not None and record.stamps_in(block) != stamps:
+    def copy_on_write(self, found: Found, place: int, generations: list[Hashable]) -> Bytes | None:
+        """A mapping of one record that can be written to, if there can be one. It reads only what is touched."""
+        cache = found.rows.cache_at(place)
+        folder = self._folder(cache, generations[cache])
+        if found.block is not None and found.is_in_block(place) and folder is not None:
+            with contextlib.suppress(OSError):
+                extent = found.block.offsets.item(place), found.block.lengths.item(place)
+                return mappings.map_private(folder.store.data, *extent)
         return None
-    built = None if example is None else build.from_alike(Alike(example.layout, MappedBodies(*block), example.stored))
-    if built is None and build.from_records is not None:
-        return build.from_records(record.records_in(block, keys))
-    return built
+
+    def _folder(self, cache: int, generation: Hashable) -> Folder | None:
+        location = self._locations[cache]
+        folder = location.opened
+        if generation is not None and (folder is None or folder.generation != generation):
+            folder = location.folder()
+        return folder if folder is not None and folder.generation == generation else None
+
+    def _for_each_cache(
+        self,
+        rows: Rows,
+        places: Sequence[int] | None,
+        generations: list[Hashable],
+        action: Callable[[int, Folder, Sequence[int]], None],
+    ) -> None:
+        """One folder at a time, because there may be more of them than this process can have open."""
+        for cache, own_places in rows.by_cache(places).items():
+            try:
+                if (folder := self._folder(cache, generations[cache])) is not None:
+                    action(cache, folder, own_places)
+            except FAULTS as error:
+                self._locations[cache].report(error)
+
+    def _with_copies(self, found: Found, generations: list[Hashable]) -> Found:
+        """Add those of the missing records that the stores can give."""
+        still_missing = set(found.missing)
+
+        def copy(cache: int, folder: Folder, places: Sequence[int]) -> None:
+            for place, copied in zip(places, read_copies(folder, found.rows.keys_at(places)), strict=True):
+                if isinstance(copied, Record):
+                    found.put(place, copied)
+                    still_missing.remove(place)
+                    self._longest = max(self._longest or 1, copied.size)
+
+        self._for_each_cache(found.rows, found.missing, generations, copy)
+        found.missing = sorted(still_missing)
+        return found
+
+    def _in_place(self, rows: Rows, generations: list[Hashable]) -> Found:
+        """The records that can be served from mapped files."""
+        span = self._mapped(rows, generations)
+        if not span.files:
+            return Found(rows, None, list(range(len(rows.keys))))
+        numbers = _numbers(rows.keys)
+        table, is_checked = self._checked.look_up(rows.caches, numbers, span.tags)
+        if np.count_nonzero(is_checked) < len(numbers):
+            self._check(rows, np.flatnonzero(~is_checked).tolist(), span, generations)
+            table, is_checked = self._checked.look_up(rows.caches, numbers, span.tags)
+            table[~is_checked] = 0
+        offsets, lengths = table[:, checked.OFFSET], table[:, checked.LENGTH]
+        block = Block(span.data, offsets + span.starts[rows.caches], lengths, offsets, table[:, checked.LAYOUT])
+        if np.count_nonzero(table[:, checked.DIGEST]):
+            block = _with_movable_records_copied(block, table[:, checked.DIGEST])
+        if len(numbers) < _FEW_RECORDS or self._longest is None:
+            self._longest = max(self._longest or 0, int(lengths.max())) or None
+        is_whole = np.count_nonzero(lengths) == len(numbers)
+        return Found(rows, block, [] if is_whole else np.flatnonzero(lengths == 0).tolist())
+
+    def _mapped(self, rows: Rows, generations: list[Hashable]) -> Span:
+        mapped = self._files.unchanged(generations, len(rows.keys))
+        if len(mapped) < len(self._locations):
+            firsts = [places[0] for cache, places in rows.by_cache().items() if cache not in mapped]
+            self._for_each_cache(rows, firsts, generations, lambda cache, folder, _: self._files.add(cache, folder))
+        return self._files.span()
+
+    def _check(self, rows: Rows, places: list[int], span: Span, generations: list[Hashable]) -> None:
+        """Checksum these records where they lie, and remember those that pass."""
+
+        def check(cache: int, folder: Folder, own_places: Sequence[int]) -> None:
+            if (file := span.files.get(cache)) is not None and (
+                whole := _whole(folder, file, rows.keys_at(own_places))
+            ):
+                self._checked.add(cache, _numbers(list(whole)), file.tag, list(whole.values()))
+
+        before = limits.blocks_read()
+        self._for_each_cache(rows, places, generations, check)
+        self.is_cold |= limits.blocks_read() > before
+
+    def _check_again(self, rows: Rows, block: Block) -> None:
+        extents = zip(block.starts.tolist(), block.lengths.tolist(), as_list(rows.keys), strict=True)
+        for place, (start, length, key) in enumerate(extents):
+            try:
+                if length:
+                    seed = self._locations[rows.cache_at(place)].manifest.seed
+                    record.parse(block.data.data[start : start + length], key, seed)
+            except DamageError as error:
+                self._checked.forget(rows.caches, _numbers(rows.keys))
+                raise DamagedWhileRead(str(error)) from None
 
 
-def built_from(records: list[Record | None], build: Builder) -> Any:
-    present = [each for each in records if each is not None]
-    if len(present) < len(records):
-        return None
-    if build.from_records is not None:
-        return build.from_records(present)
-    if len({each.layout for each in present}) != 1:
-        return None
+def _whole(folder: Folder, file: MappedFile, keys: list[Key]) -> dict[Key, tuple[int, int, int, int]]:
+    """For each of these records that passes its checksum, its row among the checked ones."""
+    rows, data = {}, file.data.data
+    extents = folder.store.locate(keys)
+    shortest_fixed = folder.store.shortest_fixed_record()
+    for key, extent in zip(keys, extents, strict=True):
+        if extent is None:
+            continue
+        offset, length = extent
+        raw = data[offset : offset + length]
+        may_move = length < shortest_fixed
+        if may_move:
+            raw = memoryview(raw.tobytes())
+        elif length > LARGE_RECORD and len(raw) == length:
+            folder.store.data.will_need(offset, length)  # a cold mapping would be read a page at a time
+        with contextlib.suppress(DamageError):
+            found = record.parse(raw, key, folder.seed)
+            layout = 0 if found.method else xxh3_64_intdigest(found.layout)
+            rows[key] = offset, len(raw), layout, xxh3_64_intdigest(raw) if may_move else 0
+    return rows
+
+
+def _with_movable_records_copied(block: Block, digests: Numbers) -> Block:
+    """A copy counts only if it is what was checked. Otherwise its length becomes 0."""
+    places, data = np.flatnonzero(digests), block.data.data
+    starts, lengths = block.starts[places], block.lengths[places]
+    copies = [data[a:b].tobytes() for a, b in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)]
+    actual: NDArray[np.uint64] = np.array(list(map(xxh3_64_intdigest, copies)), np.uint64)
+    block.lengths[places[actual.view(np.int64) != digests[places]]] = 0
+    both, (old_start, copies_start) = mappings.span_of([block.data, np.frombuffer(b"".join(copies), np.uint8)])
+    new_starts = block.starts + old_start
+    new_starts[places] = np.cumsum(lengths) - lengths + copies_start
+    return block._replace(data=both, starts=new_starts)
+
+
+def _numbers(keys: Sequence[Key] | Numbers) -> Numbers:
+    """A number for each key. Two named keys may share one, so the key in a record is compared when it is read."""
+    if isinstance(keys, np.ndarray):
+        return keys
     try:
-        bodies = [each.body() for each in present]
-    except CacheError:  # the package for its compression is missing, or it does not decompress
-        return None
-    return build.from_alike(Alike(present[0].layout, SeparateBodies(bodies), bodies[0]))
-
-
-def as_list(keys: Keys) -> Sequence[Key]:
-    return keys.tolist() if isinstance(keys, np.ndarray) else keys  # type: ignore[no-any-return, unused-ignore]
-
-
-_fetchers: weakref.WeakKeyDictionary[Folder, Fetcher] = weakref.WeakKeyDictionary()
-
-
-def fetcher_of(folder: Folder) -> Fetcher:
-    """All readers of a folder in this process share one, for as long as the folder is open."""
-    return _fetchers.get(folder) or _fetchers.setdefault(folder, Fetcher(folder.store, folder.seed))
+        return np.frombuffer(array.array("q", keys), np.int64)  # type: ignore[type-var]
+    except TypeError:
+        numbers = [key if isinstance(key, int) else int.from_bytes(key[:8], "little", signed=True) for key in keys]
+        return np.array(numbers, np.int64)

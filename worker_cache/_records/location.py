@@ -9,7 +9,7 @@ import itertools
 import os
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from worker_cache._errors import CacheError, CacheFullWarning, CacheWarning, DamageError, StaleCacheWarning
 from worker_cache._records import new_caches, open_folders
@@ -21,7 +21,6 @@ from worker_cache._records.options import Options
 from worker_cache._records.shared_state import SharedState
 from worker_cache._system import processes, space
 from worker_cache._system.shared_blocks import BlockAddress
-from worker_cache._validity.change.watch import State
 
 #: What a store can raise. None of it may end a training run.
 FAULTS = (OSError, DamageError, MemoryError)
@@ -32,6 +31,17 @@ _MOST_VARIANTS = 1000
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 _NOT_ALLOWED = (*_READ_ONLY, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ELOOP)
+
+
+class State(Protocol):
+    """The digests of how a dataset differs from when it was wrapped."""
+
+    @property
+    def changes(self) -> int: ...
+    @property
+    def incidental(self) -> int: ...
+    @property
+    def earlier_digest(self) -> int: ...
 
 
 class Location:
@@ -256,9 +266,6 @@ class Location:
         self.shared.warn("damage", StaleCacheWarning, message)
 
     def clear(self) -> None:
-        self.folder()
-        if self.options.read_only:
-            raise CacheError(f"cannot clear {self.path}: {self.why_read_only()}")
         folders.remove(self.path)
         self._retry_at = 0.0
         self.folder()

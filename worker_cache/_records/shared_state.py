@@ -20,8 +20,6 @@ from worker_cache._records.disk.recordings import Shard
 from worker_cache._system.locks import Hold
 from worker_cache._system.shared_blocks import BlockAddress, SharedBlock
 
-_MARKS_SIZE = 4 << 20
-
 _states: weakref.WeakValueDictionary[BlockAddress, SharedState] = weakref.WeakValueDictionary()
 _tallies: weakref.WeakSet[Tally] = weakref.WeakSet()
 _relaying_pid = 0
@@ -76,8 +74,6 @@ class Facts:
     batches_agree: bool | None = None
     #: Whether `warm(0)` has run a batched decoder here, such as a model on a GPU, which no worker must call.
     is_checked_in_main_process: bool = False
-    #: Where the marks are of large records that have passed their checksum, once there are any.
-    marks_at: int = 0
 
     #: By the shard of a rank's first worker.
     plans: dict[Shard, PassPlan] = dataclasses.field(default_factory=dict)
@@ -96,8 +92,9 @@ class SharedState:
         self.address = block.address
         #: Adds hits and misses to the run's totals.
         self.count = block.count
+        #: Memory for the table of checked records.
+        self.table = block.table
         self._latest = (0, Facts())
-        self._marks: memoryview | None = None
         _states[self.address] = self
 
     @classmethod
@@ -141,14 +138,6 @@ class SharedState:
             _, facts = self._load()
             yield facts
             self._block.write(pickle.dumps(facts))
-
-    def marks(self) -> memoryview:
-        """A table of 64-bit words that any process may write to, with no lock. Raises OSError."""
-        if self._marks is None:
-            with self.editing() as facts:
-                facts.marks_at = facts.marks_at or self._block.reserve(_MARKS_SIZE)
-            self._marks = self._block.reserved(facts.marks_at, _MARKS_SIZE).cast("Q")
-        return self._marks
 
     def checking(self, patience: float) -> Hold:
         """The lock that one process holds while it compares samples, and that the others wait for."""

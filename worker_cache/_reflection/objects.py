@@ -54,6 +54,11 @@ def members_of(value: Any, most_items: int | None = None) -> list[Any]:
     return list(attributes(value).values())
 
 
+def data_in(value: Any) -> list[Any]:
+    """The members of what a sample may hold. Functions and models are no data."""
+    return [] if callable(value) else members_of(value)
+
+
 def reachable(
     roots: Iterable[Any], members: Callable[[Any], Iterable[Any]] = members_of, *, deepest: int | None = None
 ) -> Iterator[Any]:

@@ -76,11 +76,7 @@ def is_placeholder(value: object) -> bool:
 
 
 def holds_a_placeholder(value: Any) -> bool:
-    return any(map(is_placeholder, objects.reachable([value], _data_in, deepest=_DEEPEST)))
-
-
-def _data_in(value: Any) -> list[Any]:
-    return [] if callable(value) else objects.members_of(value)
+    return any(map(is_placeholder, objects.reachable([value], objects.data_in, deepest=_DEEPEST)))
 
 
 def _fields_of(value: Any) -> dict[Any, Any] | None:

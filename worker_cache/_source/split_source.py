@@ -17,7 +17,8 @@ from worker_cache._source import placeholders, steps
 from worker_cache._source.libraries.library import shallow_copy
 from worker_cache._source.placeholders import Unsplittable
 from worker_cache._source.split import FinishCall, Split, Stored
-from worker_cache._source.whole import DatasetSource, length_of
+from worker_cache._source.whole import DatasetSource
+from worker_cache._torch.datasets import length_of
 from worker_cache._validity import fallbacks
 from worker_cache._validity.change.watch import OriginalState
 
@@ -93,6 +94,13 @@ class SplitSource(DatasetSource):
         unsplit = self.unsplit and (self.unsplit.source.original_state(), self.unsplit.manifest.without_parts())
         return OriginalSplit(super().original_state(), self.split.counts, unsplit)
 
+    def unsplit_if_disproved(self, cache: Cache) -> Unsplit | None:
+        """What the wrapper has to go back to now, if anything."""
+        is_split = cache.shared.facts.is_split
+        if is_split:
+            self.unsplit = None
+        return self.unsplit if is_split is False and not cache.is_closed else None
+
     def prove(self, cache: Cache, arguments: Iterable[Any]) -> None:
         """Settle for the whole run whether the dataset is split. It stays open while no sample can be decoded."""
         shared = cache.shared
@@ -100,7 +108,7 @@ class SplitSource(DatasetSource):
             if shared.facts.is_split is not None:
                 return
             # Stored samples have passed a proof, and their source data may be absent.
-            is_known = not cache.location.options.spot_check and cache.contents().entries > 0
+            is_known = not cache.options.spot_check and cache.contents().entries > 0
             attempt = functools.partial(self._try_samples, cache, list(arguments))
             # The steps are the unsplit dataset's too, which must take what they write for its own work.
             watch = (self if self.unsplit is None else self.unsplit.source).watch

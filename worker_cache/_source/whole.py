@@ -1,66 +1,21 @@
-"""From the index that a user gives to a key in the cache and an index of the innermost dataset."""
+"""The source of a dataset whose samples are cached whole."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgpack
-from torch.utils.data import Subset
 
 from worker_cache._records import keys
-from worker_cache._records.keys import Index
-from worker_cache._records.stores.protocol import MAX_DENSE_KEY, Key
+from worker_cache._records.stores.protocol import Key
 from worker_cache._source import image_transforms
+from worker_cache._torch.datasets import length_of
 from worker_cache._validity import fallbacks
 from worker_cache._validity.change.watch import OriginalState, Watch
 from worker_cache._validity.source import TO_TRANSFORM, Source
 
 BATCHED = ("__getitems__",)
-
-
-def length_of(dataset: Any) -> int | None:
-    try:
-        return len(dataset)
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def unwrap_subsets(dataset: Any) -> tuple[list[Subset[Any]], Any]:
-    """The plain subsets around a dataset, outermost first, and the dataset."""
-    subsets = []
-    while isinstance(dataset, Subset) and _only_selects(type(dataset)):
-        subsets.append(dataset)
-        dataset = dataset.dataset
-    return subsets, dataset
-
-
-def _only_selects(cls: type) -> bool:
-    return all(getattr(cls, name) is getattr(Subset, name) for name in ("__getitem__", "__getitems__"))
-
-
-def through(subsets: Sequence[Subset[Any]], indices: Iterable[Any]) -> list[Any]:
-    for subset in subsets:
-        indices = [subset.indices[operator.index(index)] for index in indices]
-    return list(indices)
-
-
-def dense_limit(length: int | None) -> int:
-    """Indices from 0 up to this are their own keys."""
-    return min(length or 0, MAX_DENSE_KEY)
-
-
-def keyed(indices: list[Any], length: int | None) -> tuple[Sequence[Key], list[Index]]:
-    """Keys and plain indices. A negative index gets a key of its own: only the dataset knows what it means."""
-    dense = dense_limit(length)
-    for index in indices:
-        if type(index) is not int or not 0 <= index < dense:
-            break
-    else:
-        return indices, indices
-    plain = [keys.plain_index(index) for index in indices]
-    return [i if isinstance(i, int) and 0 <= i < dense else keys.named_key(keys.index_label(i)) for i in plain], plain
 
 
 class DatasetSource(Source):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from worker_cache._cache.cache import Cache, pack_sample
+from worker_cache._cache.cache import Cache
 from worker_cache._errors import CacheError, CacheWarning, StaleCacheWarning, UncacheableError
 from worker_cache._records.disk import folder as folders
 from worker_cache._records.disk import recordings
@@ -29,6 +29,19 @@ from worker_cache._validity.source import Source
 
 _WATCHED_FOR_DRAWS = 16
 _READ_AHEAD = 16
+
+
+def latest_plan(cache: Cache, shard: Shard) -> PassPlan | None:
+    """That of the rank and worker count which this shard belongs to."""
+    return cache.shared.facts.plans.get(shard._replace(worker=0))
+
+
+def unrecorded(cache: Cache, source: Source, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    """The stream's own samples, counted as misses."""
+    live = open_live(source, start)
+    while (sample := cache.decoder.call(source, live)) is not END:
+        cache.shared.count(0, 1)
+        yield sample
 
 
 class Pass:
@@ -124,13 +137,12 @@ class Pass:
             count = 0
             for sample in self._decoded(watch_draws=folder is not None):
                 try:
-                    raw, sample = pack_sample(
-                        self._location, count, sample, writer=self._pass_id, compress=folder is not None
-                    )
+                    raw, entry = self._cache.filler.pack(count, sample, None if folder is None else self._pass_id)
                 except UncacheableError as error:
                     self._shared.warn("uncacheable", CacheWarning, f"sample {count} of the stream: {error}")
                     folder = None
                 else:
+                    sample = entry.sample
                     folder = folder if folder is not None and self._write(folder, count, raw) else None
                 count += 1
                 self._shared.count(0, 1)
@@ -150,7 +162,7 @@ class Pass:
             )
             self._shared.warn("changed", StaleCacheWarning, message)
             return False
-        written = self._cache.write(folder, key, raw, used=lambda: folders.size_of(folder.path.parent))
+        written = self._cache.filler.write(folder, key, raw, used=lambda: folders.size_of(folder.path.parent))
         if not written and "full" in self._shared.facts.warned:
             with self._shared.editing() as facts:
                 facts.stream_too_long = True

@@ -18,7 +18,9 @@ def keep_freed_memory() -> None:
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt is not None and not tuned:
         mallopt(_TRIM_THRESHOLD, 512 << 20)
-        mallopt(_MMAP_THRESHOLD, 32 << 20)
+        # Older releases of glibc refuse the second of these.
+        for size in (32 << 20, 256 << 20):
+            mallopt(_MMAP_THRESHOLD, size)
 
 
 @functools.cache

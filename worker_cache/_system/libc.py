@@ -11,6 +11,7 @@ _ADDRESS, _SIZE, _NUMBER = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "memfd_create": (ctypes.c_char_p, ctypes.c_uint),
     "mmap": (_ADDRESS, _SIZE, _NUMBER, _NUMBER, _NUMBER, ctypes.c_long),
+    "fallocate": (_NUMBER, _NUMBER, ctypes.c_long, ctypes.c_long),
     "munmap": (_ADDRESS, _SIZE),
     "madvise": (_ADDRESS, _SIZE, _NUMBER),
 }

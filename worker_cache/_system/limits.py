@@ -30,8 +30,3 @@ def open_files(pid: int = 0) -> int:
 def blocks_read() -> int:
     """Blocks that this thread has had to fetch from a disk. It stands still while the page cache serves all reads."""
     return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
-
-
-def major_faults() -> int:
-    """How often this thread has touched a mapped page that had to come from a disk."""
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_majflt

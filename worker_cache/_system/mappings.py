@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from worker_cache._system import libc
 from worker_cache._system.files import File
 
+_PUNCH_HOLE = 3
+
 
 class _Mapping:
     """Owns mapped memory, which NumPy keeps alive for as long as an array views it."""
@@ -65,11 +67,18 @@ def map_private(file: File, offset: int, size: int) -> NDArray[np.uint8]:
     return np.asarray(_Mapping(address, skipped + size, only_in=None))[skipped:]
 
 
-def span_of(parts: list[NDArray[np.uint8]]) -> tuple[int, NDArray[np.uint8]]:
-    """An address, and an array from there over all of these mappings, which it keeps alive. Never read its gaps."""
+def free_range(file: File, offset: int, size: int) -> None:
+    """Give the memory of a range of a memory file back. It then reads as zeros."""
+    libc.call("fallocate", file.fd, _PUNCH_HOLE, offset, size)
+
+
+def span_of(parts: list[NDArray[np.uint8]]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """A read-only array that spans these parts and keeps them alive, and where each starts. Never read its gaps."""
     if not parts:
-        return 0, np.empty(0, np.uint8)
-    start = min(part.ctypes.data for part in parts)
-    size = max(part.ctypes.data + len(part) for part in parts) - start
+        return np.empty(0, np.uint8), np.empty(0, np.int64)
+    addresses = [part.ctypes.data for part in parts]
+    start = min(addresses)
+    size = max(address + len(part) for address, part in zip(addresses, parts, strict=True)) - start
     interface = {"data": (start, True), "shape": (size,), "typestr": "|u1"}
-    return start, np.asarray(types.SimpleNamespace(__array_interface__=interface, parts=parts))
+    span = np.asarray(types.SimpleNamespace(__array_interface__=interface, parts=parts))
+    return span, np.array(addresses, np.int64) - start

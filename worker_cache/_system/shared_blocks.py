@@ -1,7 +1,8 @@
 """Small blocks of memory that a process shares with its workers.
 
 They lie in anonymous memory files, so they need no disk and cannot be left behind. A file holds a thousand blocks, so
-a block costs no descriptor of its own. Each block has two counters, a few locks and a value of any size.
+a block costs no descriptor of its own. Each block has two counters, a few locks, a value of any size and a
+large table, which takes memory only where it is used.
 """
 
 from __future__ import annotations
@@ -13,11 +14,14 @@ import secrets
 import weakref
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from worker_cache._system import memfiles
 from worker_cache._system.files import File
 from worker_cache._system.forks import ForkAware, registry_lock
 from worker_cache._system.locks import BRIEFLY, Hold, Locks
-from worker_cache._system.mappings import map_inherited
+from worker_cache._system.mappings import free_range, map_inherited
 
 _PREFIX = "shared-"
 _BLOCKS_IN_A_POOL = 1024
@@ -28,7 +32,9 @@ _LABEL, _VERSION = 0, 1
 #: The value is written to two buffers in turn, so a writer that is killed leaves the last value whole.
 #: Each has three words: the value's size, and the offset and capacity of its extent if it has outgrown the block.
 _BUFFERS = 2
-_COUNTERS, _PROCESSES = 8, 508
+#: The offset of the table in the file, once it has one.
+_TABLE, _TABLE_SIZE = 8, 4 << 30
+_COUNTERS, _PROCESSES = 10, 507
 _HEADER_SIZE = 8 * (_COUNTERS + 2 * _PROCESSES)
 _BUFFER_SIZE = (_BLOCK_SIZE - _HEADER_SIZE) // 2
 
@@ -100,7 +106,7 @@ class SharedBlock:
             memory = memoryview(mmap.mmap(-1, _BLOCK_SIZE))
         block = cls(pool, number, memory)
         block._words[_LABEL] = label
-        weakref.finalize(block, _retire, block._words, os.getpid()).atexit = False
+        weakref.finalize(block, _retire, block._words, pool.file, os.getpid()).atexit = False
         return block
 
     @classmethod
@@ -156,15 +162,21 @@ class SharedBlock:
             if version == self.version:
                 return version, value
 
-    def reserve(self, size: int) -> int:
+    def _reserve(self, size: int) -> int:
         """The offset of more room, which holds zeros. The caller holds `editing()`."""
         file = self._pool.file
         offset = max(file.size() + -file.size() % _BLOCK_SIZE, _BLOCKS_IN_A_POOL * _BLOCK_SIZE)
         file.extend(offset + size)
         return offset
 
-    def reserved(self, offset: int, size: int) -> memoryview:
-        return map_inherited(self._pool.file, offset, size).data
+    def table(self, size: int) -> NDArray[np.uint8]:
+        """The start of the table, which any process may write to. Failing that, zeros of this process's own."""
+        with contextlib.suppress(OSError):  # there is a limit on file sizes
+            if not self._words[_TABLE]:
+                with self.editing():
+                    self._words[_TABLE] = self._words[_TABLE] or self._reserve(_TABLE_SIZE)
+            return map_inherited(self._pool.file, self._words[_TABLE], size)
+        return np.zeros(size, np.uint8)
 
     def write(self, value: bytes) -> None:
         """Replace the value. The caller holds `editing()`."""
@@ -172,7 +184,7 @@ class SharedBlock:
         word, start = _buffer(version)
         _, offset, capacity = self._words[word : word + 3]
         if len(value) > max(capacity, _BUFFER_SIZE):
-            offset = self.reserve(2 * len(value))
+            offset = self._reserve(2 * len(value))
             self._words[word + 1] = offset
             self._words[word + 2] = 2 * len(value)
         if offset:
@@ -193,6 +205,9 @@ def _label_of(pool: _Pool, number: int) -> int:
     return int.from_bytes(pool.file.read(number * _BLOCK_SIZE + 8 * _LABEL, 8), "little")
 
 
-def _retire(words: memoryview, owner: int) -> None:
+def _retire(words: memoryview, file: File, owner: int) -> None:
     if os.getpid() == owner:
         words[_LABEL] = 0
+        if words[_TABLE]:
+            with contextlib.suppress(OSError):
+                free_range(file, words[_TABLE], _TABLE_SIZE)

@@ -48,6 +48,10 @@ class Closable:
         self.close()
 
 
+def pins(loader: DataLoader[Any]) -> bool:
+    return loader.pin_memory and torch.accelerator.is_available()
+
+
 def pinned(batch: Any) -> Any:
     """The batch with its tensors in pinned memory."""
     pin = probes.PIN_MEMORY.value
@@ -55,11 +59,6 @@ def pinned(batch: Any) -> Any:
         return pin(batch)
     options = {"collate_fn": lambda same: same, "generator": torch.Generator()}
     return next(iter(DataLoader([batch], batch_size=None, pin_memory=True, **options)))  # type: ignore[arg-type]
-
-
-def collate_rules() -> dict[Any, Rule]:
-    """A copy of the rules of `default_collate`, by type. Users can add to them."""
-    return dict(probes.COLLATE_RULES.value or {})
 
 
 def replace_stacking(make: Callable[[Rule], Rule]) -> None:

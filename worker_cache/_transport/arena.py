@@ -16,6 +16,7 @@ import numpy as np
 from worker_cache._codec.arrays import Bytes
 from worker_cache._errors import LoaderError
 from worker_cache._system import memfiles
+from worker_cache._system.buffers import BufferPool
 from worker_cache._system.mappings import map_shared
 
 Extent = tuple[int, int]
@@ -23,6 +24,7 @@ Extent = tuple[int, int]
 #: torch keeps `prefetch_factor` batches of a worker in flight, so more slots than this are rarely of use.
 MOST_SLOTS = 8
 _ALIGNMENT = 64
+_MOST_IDLE_BUFFERS = 4
 
 
 class Slot:
@@ -58,6 +60,13 @@ class Slot:
         room = self._memory[start : start + size]
         self._handed_out[room.ctypes.data, size] = start
         return room
+
+    def take_or_allocate(self, size: int) -> Bytes:
+        """If the slot cannot grow, this is ordinary memory, and the batch travels by value."""
+        try:
+            return self.take(size)
+        except OSError:
+            return np.empty(size, np.uint8)
 
     def place(self, data: memoryview) -> Extent:
         """Where `data` is in the slot. It is copied there unless it was made there."""
@@ -96,6 +105,7 @@ class Inbox:
     def __init__(self, workers: Iterable[int]) -> None:
         #: Slots stay mapped, which halves the cost of the copy.
         self.slots: dict[memfiles.Address, Bytes] = {}
+        self.memory = BufferPool(_MOST_IDLE_BUFFERS)
         #: The workers from which no batch has come yet.
         self.awaited = set(workers)
         _inboxes.update(dict.fromkeys(self.awaited, self))
@@ -118,14 +128,16 @@ def receive_by_value(worker: int, stream: bytes, buffers: list[bytearray]) -> An
 
 def receive(worker: int, address: memfiles.Address, extents: list[Extent]) -> Any:
     """Copy a batch out of a worker's slot, and free the slot. The first extent is the pickle."""
-    slots = _note_arrival(worker).slots
-    memory = slots.get(address)
+    inbox = _note_arrival(worker)
+    memory = inbox.slots.get(address)
     if memory is None or len(memory) < max(map(sum, extents)):
         try:
             file = address.open()
-            memory = slots[address] = map_shared(file, file.size())
+            memory = inbox.slots[address] = map_shared(file, file.size())
         except OSError as error:
             raise LoaderError(f"cannot open a batch of DataLoader worker {worker}: {error}") from error
-    parts = [memory[start : start + size].copy() for start, size in extents]
+    parts = [inbox.memory.take(size) for _, size in extents]
+    for part, (start, size) in zip(parts, extents, strict=True):
+        part[:] = memory[start : start + size]
     memory[0] = 0
     return pickle.loads(parts[0].data, buffers=parts[1:])

@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from worker_cache._codec import arrays, pickling
+from worker_cache._codec.arrays import Allocate
 from worker_cache._errors import LoaderError
 from worker_cache._system import processes
 from worker_cache._system.allocator import keep_freed_memory
@@ -39,21 +40,35 @@ class Parcel:
         return self._recipe
 
 
+def send(make: Callable[[Allocate], Any], stacks_into_slot: bool) -> Parcel:
+    """Have a batch made in a free slot of this worker, as far as `make` asks for its memory, and pack it.
+
+    Pass `stacks_into_slot` only for the default collation. Another function may keep what it stacks.
+    """
+    slot = prepare_worker(os.getpid()).free_slot()
+    token = _open_slot.set(slot if stacks_into_slot else None)
+    try:
+        batch = make(None if slot is None else slot.take_or_allocate)
+    finally:
+        _open_slot.reset(token)
+    return _pack(batch, slot)
+
+
+def unwrapped(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The user's own function."""
+    return collate_fn.__wrapped__ if isinstance(collate_fn, ArenaCollate) else collate_fn
+
+
 class Sender:
     """A worker's collate function. It runs the user's, and returns the batch as a parcel."""
 
     def __init__(self, collate_fn: Callable[[Any], Any]) -> None:
-        self._collate_fn = collate_fn.__wrapped__ if isinstance(collate_fn, ArenaCollate) else collate_fn
+        self._collate_fn = unwrapped(collate_fn)
 
     def __call__(self, samples: Any) -> Parcel:
-        slot = prepare_worker(os.getpid()).free_slot()
-        # Other collate functions may keep what they stack, so their batches are copied into the slot afterwards.
-        token = _open_slot.set(slot if self._collate_fn is default_collate else None)
-        try:
-            batch = self._collate_fn(samples)
-        finally:
-            _open_slot.reset(token)
-        return _pack(batch, slot)
+        if type(samples) is Parcel:  # the batch maker has collated and packed them
+            return samples
+        return send(lambda _: self._collate_fn(samples), self._collate_fn is default_collate)
 
 
 class ArenaCollate:
@@ -116,8 +131,7 @@ def _stack(torchs_rule: loaders.Rule, batch: Any, **options: Any) -> Any:
     size = len(batch) * first.numel() * first.element_size()
     slot, out = _open_slot.get(), None
     if slot is not None and size >= _SMALL and arrays.is_plain(first):
-        with contextlib.suppress(OSError):
-            out = arrays.tensor_maker(first.dtype, shape, None)(slot.take(size))
+        out = arrays.tensor_maker(first.dtype, shape, None)(slot.take_or_allocate(size))
     return torch.stack(batch, 0, out=first.new_empty(shape) if out is None else out)
 
 

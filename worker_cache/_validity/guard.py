@@ -11,12 +11,13 @@ import dataclasses
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
 from worker_cache._errors import CacheWarning, StaleCacheWarning
 from worker_cache._records.disk.folder import FIRST_ENTRY_LOCK, Folder
+from worker_cache._records.disk.record import Record
 from worker_cache._records.location import FAULTS, Location
 from worker_cache._records.stores.protocol import Key
 from worker_cache._system import processes
@@ -38,7 +39,7 @@ SHARED_PIPE = (
 
 
 class Access(NamedTuple):
-    """Permission to use a folder, for the dataset in one state. Nothing is read while the verdict is UNKNOWN."""
+    """Permission to use a folder, for the dataset in one state."""
 
     folder: Folder
     state: State
@@ -47,25 +48,36 @@ class Access(NamedTuple):
     writer: int
     may_write: bool
 
+    @property
+    def may_read(self) -> bool:
+        """False for a folder that has not been compared with the dataset, as an empty one cannot be."""
+        return self.verdict is not Verdict.UNKNOWN
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether its entries may be served without asking `Guard.approves`."""
+        return self.verdict is Verdict.SETTLED
+
 
 class Guard:
+    """The one door at which a run asks whether it may read and store."""
+
     def __init__(self, location: Location, decoder: Decoder) -> None:
         self._location, self._shared, self._decoder = location, location.shared, decoder
         #: A cached function may call itself from inside a comparison.
         self._comparisons = Calls()
 
-    def known(self, source: Source) -> Access | None:
-        """What is known without decoding anything."""
-        return self._assess(source, source.watch.state(), must_settle=False)[0]
-
-    def access(self, source: Source, keys: Iterable[Hashable] = (), *, settle: bool = False) -> Access | None:
+    def access(
+        self, source: Source, keys: Iterable[Hashable] = (), *, settle: bool = False, may_decode: bool = True
+    ) -> Access | None:
         """How the cache may be used to read `keys`, after whatever checks are due. None means: decode without it.
 
-        With `settle`, make now the checks that would otherwise be made as entries are read.
+        With `settle`, make now the checks that would otherwise be made as entries are read. Without `may_decode`, no
+        check is made, and the answer is what is known so far.
         """
         state = source.watch.state(keys)
         access, step = self._assess(source, state, settle)
-        if step is not Step.COMPARE or threading.get_ident() in self._comparisons.threads():
+        if step is not Step.COMPARE or not may_decode or threading.get_ident() in self._comparisons.threads():
             return access
         # One process compares while the others wait, because none may serve an entry before the answer is in.
         with self._shared.checking(12 * self._decoder.patience()) as held:
@@ -74,14 +86,18 @@ class Guard:
                 if not held:
                     return None
                 self._comparisons.run(self._find_folder, source, access, self._new_check(source, state), None, settle)
-        return self.known(source)
+        return self.access(source, may_decode=False)
 
-    def approves(self, source: Source, access: Access, candidates: list[Candidate]) -> bool:
+    def approves(
+        self, source: Source, access: Access, keys: list[Key], arguments: list[Any], records: list[Record]
+    ) -> bool:
         """Compare entries of other writers that are about to be served. If False, ask for access again."""
-        if threading.get_ident() in self._comparisons.threads():
+        entries = map(Candidate, keys, arguments, records)
+        candidates = [each for each in entries if each.record.writer != access.writer]
+        if access.is_settled or not candidates or threading.get_ident() in self._comparisons.threads():
             return True
         with self._shared.checking(12 * self._decoder.patience()):
-            now = self.known(source)
+            now = self.access(source, may_decode=False)
             if now is None or now.folder is not access.folder or now.state != access.state:
                 return False
             return now.verdict is Verdict.SETTLED or self._comparisons.run(self._compare, source, now, candidates)

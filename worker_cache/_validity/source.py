@@ -72,6 +72,10 @@ class Source:
         """The argument of a stored entry, or None if it cannot be known."""
         return None
 
+    def is_current(self, argument: Any, stamp: int) -> bool:
+        """Whether a sample's files are as they were when it got this stamp."""
+        return self.files is None or stamp == self.stamp(argument)
+
     def stamp(self, argument: Any) -> int:
         """A digest of the names, sizes and times of a sample's files. 0 if they are not tracked."""
         if self.files is None:

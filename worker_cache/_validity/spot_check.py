@@ -14,7 +14,7 @@ from worker_cache._codec.deserialize import deserialize
 from worker_cache._errors import CacheError
 from worker_cache._records.disk.folder import Folder
 from worker_cache._records.disk.record import Record
-from worker_cache._records.fetch import fetcher_of
+from worker_cache._records.fetch import read_copies
 from worker_cache._records.location import FAULTS, Location
 from worker_cache._records.stores.protocol import Key
 from worker_cache._reflection import generators
@@ -61,14 +61,14 @@ def stored_candidates(
     """Entries of other writers that are whole and up to date."""
     for key in keys:
         try:
-            (found,) = fetcher_of(folder).fetch([key]).records
+            (found,) = read_copies(folder, [key])
         except FAULTS as error:
             location.report(error)
             return
-        if found is None or found.writer == writer:
+        if not isinstance(found, Record) or found.writer == writer:
             continue
         argument = source.recall(key, found.label)
-        if argument is not None and (source.files is None or found.stamp == source.stamp(argument)):
+        if argument is not None and source.is_current(argument, found.stamp):
             yield Candidate(key, argument, found)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from worker_cache._batching.fused.operations import Operation
 from worker_cache._batching.fused.ops.settings import Geometric
 from worker_cache._batching.fused.structs import Table
 from worker_cache._codec import pixels
-from worker_cache._codec.arrays import Bytes
+from worker_cache._codec.arrays import Allocate, Bytes, allocated
 from worker_cache._codec.pixels import Form, PixelColumns, Pixels
 
 _STEP_FIELDS = structs.STEP.names or ()
@@ -53,6 +53,27 @@ class _Pass:
         return step.kind not in structs.CROPS or not (
             self.has_crop or (self.has_resize and step.mode != structs.CONSTANT)
         )
+
+
+class Results(NamedTuple):
+    """The images that the kernel has written, channels first, and what the real steps would have made of them."""
+
+    values: Table
+    dtype: torch.dtype
+    are_tv_images: bool
+
+    def stacked(self) -> torch.Tensor:
+        return self._tensor(self.values)
+
+    def one_by_one(self) -> list[torch.Tensor]:
+        """Each has a storage of its own, so that saving or sending it does not take the others along."""
+        images = list(map(self._tensor, self.values))
+        return [image.as_subclass(pixels.tv_image_class()) for image in images] if self.are_tv_images else images
+
+    def _tensor(self, values: Table) -> torch.Tensor:
+        tensor = torch.from_numpy(values)
+        # Even a conversion that does nothing would hand the GIL to another thread.
+        return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
 
 
 class Segment:
@@ -122,21 +143,20 @@ class Segment:
     def one(self, image: Pixels, seed: int, place: int) -> Any:
         """What the steps make of an image. None if they have to run as they are."""
         row = (*_span(image.data), image.height, image.width, self._form.channels, image.is_planar)
-        rendered = self._render(np.array([row], structs.IMAGE), seed, place, _fresh)
+        rendered = self._render(np.array([row], structs.IMAGE), seed, place, None)
         if rendered is None:
             return None
         memory, height, width = rendered
         if self.gives_tensors:
-            tensor = self._tensor(memory, (self._form.channels, height, width))
-            return tensor.as_subclass(pixels.tv_image_class()) if self._levels.kind == pixels.TV_IMAGE else tensor
+            return self._results(memory, 1, height, width).one_by_one()[0]
         from PIL import Image
 
         result = Image.frombytes(pixels.MODES[self._form.channels], (width, height), memory.data)
         result.info = image.info()
         return result
 
-    def batch(self, images: PixelColumns, count: int, seed: int, allocate: Callable[[int], Bytes]) -> Any:
-        """The stacked results. None if their sizes differ, or if an image has to go through the real steps."""
+    def batch(self, images: PixelColumns, count: int, seed: int, allocate: Allocate) -> Results | None:
+        """None if their sizes differ, or if an image has to go through the real steps."""
         table = np.empty(count, structs.IMAGE)
         table["channels"] = self._form.channels
         for name in ("address", "size", "height", "width", "is_planar"):
@@ -145,11 +165,9 @@ class Segment:
         if rendered is None:
             return None
         memory, height, width = rendered
-        return self._tensor(memory, (count, self._form.channels, height, width))
+        return self._results(memory, count, height, width)
 
-    def _render(
-        self, images: Table, seed: int, first_place: int, allocate: Callable[[int], Bytes]
-    ) -> tuple[Bytes, int, int] | None:
+    def _render(self, images: Table, seed: int, first_place: int, allocate: Allocate) -> tuple[Bytes, int, int] | None:
         draw, render = compiled()
         windows = np.empty((len(images), 2), structs.AXIS)
         # The tables hold only addresses, so this keeps the memory between passes alive.
@@ -167,15 +185,14 @@ class Segment:
         if height <= 0:
             return None
         value_size = 4 if self._output == structs.PLANAR_FLOATS else 1
-        memory = allocate(len(images) * self._form.channels * height * width * value_size)
+        memory = allocated(len(images) * self._form.channels * height * width * value_size, allocate)
         is_sound = render(images, windows, last.rounding, last.channels, self._output, *_span(memory))
         return (memory, height, width) if is_sound else None
 
-    def _tensor(self, memory: Bytes, shape: tuple[int, ...]) -> torch.Tensor:
+    def _results(self, memory: Bytes, count: int, height: int, width: int) -> Results:
         written = np.float32 if self._output == structs.PLANAR_FLOATS else np.uint8
-        tensor = torch.from_numpy(np.ndarray(shape, written, memory))
-        # Even a conversion that does nothing would hand the GIL to another thread.
-        return tensor if tensor.dtype == self._levels.dtype else tensor.to(self._levels.dtype)
+        values = np.ndarray((count, self._form.channels, height, width), written, memory)
+        return Results(values, self._levels.dtype, self._levels.kind == pixels.TV_IMAGE)
 
 
 def _rounding(step: Geometric, levels: Levels) -> int:
@@ -191,10 +208,6 @@ def _rounding(step: Geometric, levels: Levels) -> int:
     return structs.WIDTH_FIRST if is_width_first else structs.CHEAPER_AXIS_FIRST
 
 
-def _fresh(size: int) -> Bytes:
-    return np.empty(size, np.uint8)
-
-
 def _span(data: Bytes) -> tuple[int, int]:
     """Address and size."""
     return data.ctypes.data, len(data)
@@ -206,7 +219,7 @@ def _room_for(windows: Table, channels: int) -> tuple[Table, Bytes]:
     images["height"], images["width"] = windows["length"].T
     images["channels"] = channels
     sizes = images["size"] = images["height"] * images["width"] * channels
-    memory = _fresh(int(sizes.sum()))
+    memory = np.empty(int(sizes.sum()), np.uint8)
     images["address"] = memory.ctypes.data + np.cumsum(sizes) - sizes
     return images, memory
 

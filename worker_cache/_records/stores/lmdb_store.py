@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from worker_cache._errors import DamageError
 from worker_cache._records.stores import lmdb_pages
-from worker_cache._records.stores.protocol import WRITE_LOCK, Block, Extent, Key, blank
+from worker_cache._records.stores.protocol import WRITE_LOCK, Extent, Key, blank
 from worker_cache._system import space
 from worker_cache._system.files import Buffer, File, disk_usage
 from worker_cache._system.forks import ForkAware
@@ -31,8 +31,7 @@ FILES = ("data.mdb", "lock.mdb", "draft.mdb")
 
 _READERS = 510
 _LOCK_FILE_SIZE = 128 + 64 * _READERS
-_SMALLEST_MAP, _SMALLEST_PAGE = 1 << 30, 4096
-_LARGEST_BLOCK = 24 << 20
+_SMALLEST_MAP = 1 << 30
 _FIRST_REVISION = b"\xff" * 4
 # py-lmdb 3 bundles a second engine, whose files older releases cannot open.
 _ENGINE: dict[str, Any] = {"lib_version": 0} if int(lmdb.__version__.split(".")[0]) >= 3 else {}
@@ -56,6 +55,17 @@ def _prefix(key: Key) -> bytes:
 def _newest(cursor: Any, prefix: bytes) -> Buffer:
     """A view of a key's record that is good until the transaction ends. Empty if there is none."""
     return cursor.value() if cursor.set_range(prefix) and cursor.key()[:16] == prefix else b""
+
+
+def _extent_of(value: Buffer, page_size: int) -> Extent | None:
+    """A value begins in a page of LMDB's mapping, and that page begins with its number."""
+    has_own_pages = len(value) > page_size // 2
+    # Only the host's pages are aligned in memory, so a larger page cannot be found from a value in its middle.
+    if not value or not (has_own_pages or page_size <= mmap.PAGESIZE):
+        return None
+    address = np.frombuffer(value, np.uint8).ctypes.data
+    place = address % min(page_size, mmap.PAGESIZE)
+    return ctypes.c_uint64.from_address(address - place).value * page_size + place, len(value)
 
 
 def footprint(size: int) -> float:
@@ -82,11 +92,13 @@ class LmdbStore(ForkAware):
         self._folder, self._locks = folder, locks
         self.data_path = folder / "data.mdb"
         self._env: Any = None
+        #: Known from the first transaction on.
+        self._page_size = max(lmdb_pages.PAGE_SIZES)
         self._closed = False
         if locks is not None and not (folder / "data.mdb").exists():
             self._create()
-        self._data = File.open(folder / "data.mdb", writable=False)
-        self._seen = self._data.stat()
+        self.data = File.open(folder / "data.mdb", writable=False)
+        self._seen = self.data.stat()
         self._locking = locks is not None or beside_writers
         self._structure_checked = checked_inode == self.inode()
 
@@ -118,7 +130,7 @@ class LmdbStore(ForkAware):
             other._disconnect()
             other.mutex.release()
         _connected[self._folder] = self
-        _retried(lambda: lmdb_pages.read_meta(self._data))
+        self._page_size = _retried(lambda: lmdb_pages.read_meta(self.data)).page_size
         if self._locks is not None:
             # LMDB maps this file and leaves it sparse.
             File.open(self._folder / "lock.mdb", writable=True).allocate(_LOCK_FILE_SIZE)
@@ -147,7 +159,7 @@ class LmdbStore(ForkAware):
     def _check_structure(self) -> None:
         # A reader keeps the pages of its own and all later transactions from being reused.
         with self._env.begin():
-            lmdb_pages.check_trees(self._data, _retried(lambda: lmdb_pages.read_meta(self._data)))
+            lmdb_pages.check_trees(self.data, _retried(lambda: lmdb_pages.read_meta(self.data)))
 
     def _transact(self, action: Callable[[Any], T], *, write: bool = False) -> T:
         with self.mutex:
@@ -169,7 +181,7 @@ class LmdbStore(ForkAware):
                 raise OSError(errno.ENOSPC if write else errno.EIO, str(error)) from error
 
     def _notice_changes(self) -> None:
-        before, self._seen = self._seen, self._data.stat()
+        before, self._seen = self._seen, self.data.stat()
         if self._seen.st_size < before.st_size:
             raise DamageError("the LMDB file has been cut short")
         if not self._locking and self._seen.st_mtime_ns != before.st_mtime_ns:
@@ -187,7 +199,7 @@ class LmdbStore(ForkAware):
                 with self._env.begin(write=write, buffers=True) as transaction:
                     return action(transaction.cursor())
             except (lmdb.MapFullError, lmdb.MapResizedError):
-                self._env.set_mapsize(2 * max(self._env.info()["map_size"], self._data.size()))
+                self._env.set_mapsize(2 * max(self._env.info()["map_size"], self.data.size()))
             except lmdb.ReadersFullError:
                 self._env.reader_check()
                 time.sleep(0.01)
@@ -196,7 +208,7 @@ class LmdbStore(ForkAware):
     def _drop(self) -> None:
         """Delete a damaged file, so that the next to open the store starts afresh."""
         self.close()
-        if self._locks is not None and self._data.is_at(self.data_path):
+        if self._locks is not None and self.data.is_at(self.data_path):
             with contextlib.suppress(OSError):
                 (self._folder / "data.mdb").unlink()
 
@@ -210,32 +222,16 @@ class LmdbStore(ForkAware):
 
         return self._transact(lambda cursor: [copy(cursor, _prefix(key)) for key in keys])
 
-    def read_block(self, keys: NDArray[np.int64]) -> Block | None:
-        def copy(cursor: Any) -> Block | None:
-            values = [_newest(cursor, key.to_bytes(16, "big")) for key in keys.tolist()]
-            # A large block would be fresh memory for each batch, which is slower than a copy for each record.
-            return Block.joined(values) if all(values) and sum(map(len, values)) < _LARGEST_BLOCK else None
+    def locate(self, keys: Sequence[Key]) -> list[Extent | None]:
+        def extents(cursor: Any) -> list[Extent | None]:
+            values = (_newest(cursor, _prefix(key)) for key in keys)
+            return [_extent_of(value, self._page_size) for value in values]
 
-        return self._transact(copy)
+        return self._transact(extents)
 
-    def locate(self, keys: Sequence[Key]) -> tuple[File, list[Extent | None]]:
-        page_size = self._transact(lambda _: int(self._env.stat()["psize"]))
-
-        def extent(value: Buffer) -> Extent | None:
-            # A large value has pages of its own, of which the first begins with its number.
-            if len(value) <= page_size // 2:
-                return None
-            address = np.frombuffer(value, np.uint8).ctypes.data
-            header_size = address % _SMALLEST_PAGE
-            return ctypes.c_uint64.from_address(address - header_size).value * page_size + header_size, len(value)
-
-        return self._data, self._transact(lambda cursor: [extent(_newest(cursor, _prefix(key))) for key in keys])
-
-    def revision(self) -> None:
-        """A block is a copy, so there is nothing to remember about it."""
-
-    def will_need(self, keys: Sequence[Key]) -> None:
-        """LMDB does not tell where a record is without reading it."""
+    def shortest_fixed_record(self) -> int:
+        """A shorter one lies in a page of the tree, and each write moves such pages."""
+        return self._page_size // 2 + 1
 
     def write(self, key: Key, record: Buffer) -> None:
         if self._locks is None:
@@ -284,13 +280,13 @@ class LmdbStore(ForkAware):
         return []
 
     def size(self) -> int:
-        return disk_usage(self._data.stat()) + _LOCK_FILE_SIZE
+        return disk_usage(self.data.stat()) + _LOCK_FILE_SIZE
 
     def inode(self) -> int:
-        return self._data.stat().st_ino
+        return self.data.stat().st_ino
 
     def alive(self) -> bool:
-        return not self._closed and self._data.is_at(self.data_path)
+        return not self._closed and self.data.is_at(self.data_path)
 
     def close(self) -> None:
         with self.mutex:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from worker_cache._records.stores.indexes import DenseTable, NamedTable
-from worker_cache._records.stores.protocol import MAX_RECORD, WRITE_LOCK, Block, Extent, Key, blank
-from worker_cache._system import files, processes
+from worker_cache._records.stores.protocol import MAX_RECORD, WRITE_LOCK, Extent, Key, blank
 from worker_cache._system.files import Buffer, File, disk_usage
 from worker_cache._system.forks import ForkAware
 from worker_cache._system.locks import Locks
@@ -21,7 +20,7 @@ FILES = ("index", "keys", "data")
 
 #: For a batch of small records a system call each would cost more than the copy, so those come from the map.
 _BATCH, _SMALL = 16, 16 << 10
-#: A worker reads a larger file with system calls, because each record would cost it a page fault, which is more.
+#: A larger file is read with system calls, because each record would cost a page fault, which is more.
 _MAPPED_FILE = 1 << 30
 
 
@@ -31,37 +30,31 @@ class MmapStore(ForkAware):
     def __init__(self, folder: Path, locks: Locks | None) -> None:
         """Without `locks` the store is read-only."""
         super().__init__()
-        index, keys, self._data = (File.open(folder / name, writable=locks is not None) for name in FILES)
+        index, keys, self.data = (File.open(folder / name, writable=locks is not None) for name in FILES)
         self._dense, self._named = DenseTable(index), NamedTable(keys)
         self._locks, self.data_path = locks, folder / "data"
         self._appender: File | None = None
         self._closed = False
         self._mapped: NDArray[np.uint8] = np.empty(0, np.uint8)
-        self._data.no_read_ahead()
+        self.data.no_read_ahead()
 
     def after_fork(self) -> None:
         # The position after an append says where the record went, and a fork shares positions.
         self._appender = None
 
-    def _locate(self, keys: Sequence[Key]) -> list[Extent | None]:
+    def locate(self, keys: Sequence[Key]) -> list[Extent | None]:
         found = self._dense.get_many(keys) if len(keys) >= _BATCH else None
         return found or [self._dense.get(key) if isinstance(key, int) else self._named.get(key) for key in keys]
 
-    def locate(self, keys: Sequence[Key]) -> tuple[File, list[Extent | None]]:
-        return self._data, self._locate(keys)
-
-    def will_need(self, keys: Sequence[Key]) -> None:
-        size = self._data.size()
-        for offset, length in filter(None, self._locate(keys)):
-            if offset + length <= size:
-                self._data.will_need(offset, length)
+    def shortest_fixed_record(self) -> int:
+        return 0
 
     def read(self, keys: Sequence[Key]) -> list[memoryview | None]:
-        extents = self._locate(keys)
+        extents = self.locate(keys)
         # One small record is read without asking for the file's size, which would double its cost.
         if len(keys) == 1 and (extents[0] is None or (extents[0][1] < _SMALL and extents[0][0] < 1 << 62)):
             return [extents[0] and self._read(*extents[0])]
-        size = self._data.size()
+        size = self.data.size()
         # An extent outside the file becomes an empty record, which fails its checksum as any other damage does.
         extents = [(0, 0) if e and (e[0] + e[1] > size or e[1] > MAX_RECORD) else e for e in extents]
         if len(keys) >= _BATCH and extents[0] and extents[0][1] < _SMALL and size <= _MAPPED_FILE:
@@ -69,44 +62,26 @@ class MmapStore(ForkAware):
             return [e and memoryview(bytearray(data[e[0] : e[0] + e[1]])) for e in extents]
         return [extent and self._read(*extent) for extent in extents]
 
-    def read_block(self, keys: NDArray[np.int64]) -> Block | None:
-        slots = self._dense.slots(keys)
-        if slots is None:
-            slots = np.array([self._dense.get(key) or (0, 0) for key in keys.tolist()], np.uint64)
-        starts, lengths = slots.view(np.int64).T
-        if not lengths.all():
-            return None
-        size = self._data.size()
-        if size <= _MAPPED_FILE or not processes.is_helper():
-            return Block(self._mapping(size), starts, lengths)
-        return Block.joined([record or b"" for record in self.read(keys.tolist())])
-
-    def revision(self) -> Hashable:
-        # A worker's parent reads ahead for it, so a worker cannot tell when a record has come from the disk anew.
-        if processes.is_helper():
-            return None
-        return files.revision(self._data.stat())
-
     def _read(self, offset: int, length: int) -> memoryview:
         record = blank(length)
-        count = self._data.read_into(offset, record)
+        count = self.data.read_into(offset, record)
         return record if count == length else record[:count]
 
     def _mapping(self, size: int) -> NDArray[np.uint8]:
         """The data file, read-only. `size` must be fresh for every batch, because the file may have been cut."""
         mapped = self._mapped
         if size > len(mapped):
-            mapped = self._mapped = map_for_reading(self._data, size)
+            mapped = self._mapped = map_for_reading(self.data, size)
         return mapped[:size]
 
     def write(self, key: Key, record: Buffer) -> None:
         if self._locks is None:
             raise PermissionError("the store is read-only")
         with self.mutex:
-            self._appender = self._appender or self._data.reopen(os.O_WRONLY | os.O_APPEND)
+            self._appender = self._appender or self.data.reopen(os.O_WRONLY | os.O_APPEND)
             extent = (self._appender.append(record), len(record)) if len(record) else (0, 0)
         if not len(record):
-            os.utime(self._data.fd)  # a new revision, so that no reader goes on serving the record
+            os.utime(self.data.fd)  # a new revision, so that no reader goes on serving the record
         # Publish the slot last: a reader that sees it must find the whole record behind it.
         if isinstance(key, int):
             self._dense.set(key, extent)
@@ -117,22 +92,22 @@ class MmapStore(ForkAware):
             self._named.set(key, extent)
 
     def dense_keys(self) -> NDArray[np.int64]:
-        return self._dense.keys(self._data)
+        return self._dense.keys(self.data)
 
     def named_keys(self) -> list[bytes]:
-        return self._named.keys(self._data)
+        return self._named.keys(self.data)
 
     def broken_keys(self) -> list[Key]:
-        return [*self._dense.keys(self._data, whole=False).tolist(), *self._named.keys(self._data, whole=False)]
+        return [*self._dense.keys(self.data, whole=False).tolist(), *self._named.keys(self.data, whole=False)]
 
     def size(self) -> int:
-        return sum(disk_usage(file.stat()) for file in (self._data, self._dense.file, self._named.file))
+        return sum(disk_usage(file.stat()) for file in (self.data, self._dense.file, self._named.file))
 
     def inode(self) -> int:
-        return self._data.stat().st_ino
+        return self.data.stat().st_ino
 
     def alive(self) -> bool:
-        return not self._closed and self._data.is_at(self.data_path)
+        return not self._closed and self.data.is_at(self.data_path)
 
     def close(self) -> None:
         self._closed = True

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,19 +23,6 @@ MAX_RECORD = (1 << 31) - (1 << 16)
 WRITE_LOCK = 1
 
 
-class Block(NamedTuple):
-    """Many records in one buffer, which may be read-only and hold other things too."""
-
-    data: NDArray[np.uint8]
-    starts: NDArray[np.int64]
-    lengths: NDArray[np.int64]
-
-    @classmethod
-    def joined(cls, records: Sequence[Buffer]) -> Block:
-        lengths = np.fromiter(map(len, records), np.int64, len(records))
-        return cls(np.frombuffer(b"".join(records), np.uint8), np.cumsum(lengths) - lengths, lengths)
-
-
 class Store(Protocol):
     """Safe to use from many threads and processes, and across a fork.
 
@@ -44,22 +31,17 @@ class Store(Protocol):
     """
 
     #: The file that holds the records.
+    data: File
     data_path: Path
 
     def read(self, keys: Sequence[Key]) -> list[memoryview | None]:
         """A private, writable copy of each key's newest record, or None."""
 
-    def read_block(self, keys: NDArray[np.int64]) -> Block | None:
-        """The records of these dense keys, without an object for each. None if they must be read one by one."""
+    def locate(self, keys: Sequence[Key]) -> list[Extent | None]:
+        """Where in `data` each record lies now. That may be None for a record that `read` can give."""
 
-    def locate(self, keys: Sequence[Key]) -> tuple[File, list[Extent | None]]:
-        """Where each record lies, for good. For a small record that may be None even if it is there."""
-
-    def revision(self) -> Hashable:
-        """For as long as this stays the same, a block that was read after it stays good. None promises nothing."""
-
-    def will_need(self, keys: Sequence[Key]) -> None:
-        """Ask the disk for these records, and for nothing else, without waiting for them."""
+    def shortest_fixed_record(self) -> int:
+        """A record of at least this length stays where it is. A shorter one may move at any write."""
 
     def write(self, key: Key, record: Buffer) -> None:
         """Store `record` in place of any earlier one. An empty record removes the key."""

@@ -1,0 +1,168 @@
+"""The one way to make a batch: indices, then keys, then records, then the batch."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torch.utils.data import default_collate
+
+from worker_cache._batching import seeds
+from worker_cache._batching.caches import Caches
+from worker_cache._batching.columns import ColumnCollator
+from worker_cache._batching.fused.fusion import Fusion
+from worker_cache._batching.fused.recipes import Draws
+from worker_cache._batching.fused.whole_batches import FusedSamples
+from worker_cache._batching.view import CacheView, have_same_steps
+from worker_cache._cache.reader import Reader
+from worker_cache._cache.windows import Windows
+from worker_cache._codec.arrays import Allocate
+from worker_cache._records.found import Found
+from worker_cache._records.rows import Numbers, Rows, as_list
+from worker_cache._source import placeholders
+
+
+class Task(NamedTuple):
+    """One batch to be made."""
+
+    indices: Sequence[Any] | Numbers
+    #: For its fused steps. Outside our loader there is none, and torch's generator decides.
+    seed: int | None = None
+    #: Differs from one epoch to the next. Outside our loader there is none, and a repeated index shows a new epoch.
+    epoch: int | None = None
+
+
+class UsersWork(enum.Enum):
+    """Why a batch needs the user's code."""
+
+    DECODING = enum.auto()
+    SINGLE_SAMPLES = enum.auto()
+
+
+class Made(NamedTuple):
+    batch: Any
+    rows: Rows
+    users_work: UsersWork | None = None
+
+
+class BatchMaker:
+    """Threads, workers and the calling process all run this. Several threads may call `make_from_stored` at once."""
+
+    def __init__(
+        self, caches: Caches, collate_fn: Callable[[list[Any]], Any] | None = None, *, as_worker: bool = False
+    ) -> None:
+        """With no `collate_fn`, a batch is a list of samples. `as_worker` says whose default collation to match."""
+        self._collate_fn = collate_fn
+        self._columns = ColumnCollator(as_worker=as_worker) if collate_fn == default_collate else None
+        self._use(caches)
+
+    def _use(self, caches: Caches) -> None:
+        self.caches, self._views, self._keys = caches, list(caches.views), caches.keys()
+        self._reader = Reader(len(caches.views), caches.records)
+        self._epoch: int | None = None
+
+    def make(self, task: Task, allocate: Allocate = None) -> Made:
+        """The batch, from the dataset as it is now. `allocate` gives the memory for what no user's code gets to see."""
+        rows, views = self._admit(task)
+        seed = task.seed
+        if seed is None:
+            seed = seeds.drawn() if any(view.fusion for view in views) else 0
+        is_all_ours = views and all(view.is_all_ours for view in views) and have_same_steps(views)
+
+        def build(found: Found) -> Made:
+            try:
+                made = self._in_one_piece(found, views[0].fusion, seed, allocate) if is_all_ours else None
+                return made or self._sample_by_sample(found, seed)
+            finally:
+                self.caches.count(rows, found.decoded)
+
+        return self._reader.read(rows, build, self._fill)
+
+    def admit_settled(self, generations: Sequence[Hashable]) -> None:
+        """Prepare `make_from_stored` for an epoch. The caches must need no more checks, and have the same steps."""
+        self.caches.records.look_again()
+        for number, (view, generation) in enumerate(zip(self._views, generations, strict=True)):
+            self._reader.admit_settled(number, view.part, generation)
+
+    def make_from_stored(self, task: Task, allocate: Allocate = None) -> Made:
+        """The same with none of the user's code, and so with no batch where that is needed. It counts no hits."""
+
+        def build(found: Found) -> Made:
+            made = None if found.missing else self._in_one_piece(found, self._views[0].fusion, task.seed or 0, allocate)
+            return made or Made(None, found.rows, UsersWork.DECODING if found.missing else UsersWork.SINGLE_SAMPLES)
+
+        return self._reader.read(self._keys.rows(task.indices), build)
+
+    def _admit(self, task: Task) -> tuple[Rows, list[CacheView]]:
+        """The batch's rows, and the caches that they lie in, each of which has been asked whether it may be read."""
+        if task.epoch != self._epoch:
+            self._epoch = task.epoch
+            self.caches.begin_epoch()
+        rows, views = self._keys.rows(task.indices), []
+        for number, places in rows.by_cache().items():
+            earlier = self._views[number]
+            # Outside our loader, a maker is made for each read.
+            view = earlier if task.epoch is None else earlier.renewed()
+            if view.needs_proof:
+                view = view.proved(rows.arguments_at([places[0], places[-1]]))
+            self._views[number] = view
+            if view.cache is not earlier.cache or view.subsets != earlier.subsets:
+                self._use(self.caches.with_views(self._views))
+                return self._admit(task)
+            if view.needs_proof:
+                self._reader.admit_settled(number, view.part, None)
+            else:
+                self._reader.admit(number, view.part, rows.keys_at(places) if task.epoch is None else ())
+            views.append(view)
+        return rows, views
+
+    def _fill(self, found: Found) -> None:
+        for place in list(found.missing):
+            view = self._views[found.rows.cache_at(place)]
+            # The proof has found no sample that decodes, so this most likely raises the reason.
+            if view.needs_proof:
+                found.samples[place] = view.source.decode(*found.rows.arguments_at([place]))
+                found.missing.remove(place)
+        self._reader.fill(found)
+
+    def _in_one_piece(self, found: Found, fusion: Fusion | None, seed: int, allocate: Allocate) -> Made | None:
+        """Gather or fuse the whole batch at once. None if that cannot be done."""
+        work = UsersWork.DECODING if found.samples else None
+        alike = None if self._columns is None else found.alike()
+        if self._columns is not None and alike is not None:
+            batch = self._columns.collate(alike, fusion, seed, allocate)
+            if batch is not None:
+                return Made(batch, found.rows, work)
+        stored = None if fusion is None else self._reader.samples(found)
+        if fusion is None or stored is None:
+            return None
+        fused = FusedSamples.of(fusion, stored, seed, None if self._columns is None else allocate)
+        if fused is None:
+            return None
+        if self._columns is None:
+            return self._collated(fused.one_by_one(), found)
+        return Made(fused.put_into(default_collate(fused.rests)), found.rows, work)
+
+    def _sample_by_sample(self, found: Found, seed: int) -> Made:
+        windows = Windows()
+        samples = self._finished(found, seed, windows)
+        if windows:
+            samples = [placeholders.with_leaves(sample, windows.copied_out) for sample in samples]
+            windows.close(samples)
+        return self._collated(samples, found)
+
+    def _finished(self, found: Found, seed: int, windows: Windows) -> list[Any]:
+        """Each sample's steps draw their random numbers before the next sample's, as without a cache."""
+        rows, views = found.rows, self._views
+        if all(views[number].is_as_stored for number in rows.by_cache()):
+            return self._reader.all_samples(found)
+        stored = zip(self._reader.all_samples(found, windows), as_list(rows.arguments), strict=True)
+        return [
+            views[rows.cache_at(place)].finish(sample, argument, Draws(seed, place))
+            for place, (sample, argument) in enumerate(stored)
+        ]
+
+    def _collated(self, samples: list[Any], found: Found) -> Made:
+        batch = samples if self._collate_fn is None else self._collate_fn(samples)
+        return Made(batch, found.rows, UsersWork.DECODING if found.samples else UsersWork.SINGLE_SAMPLES)

@@ -1,0 +1,99 @@
+"""The records of one batch, wherever they came from."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from worker_cache._codec.arrays import Bytes
+from worker_cache._codec.columns import Bodies
+from worker_cache._errors import CacheError, DamageError
+from worker_cache._records.disk import record
+from worker_cache._records.disk.record import Record
+from worker_cache._records.rows import Numbers, Rows, as_list
+from worker_cache._records.stores.protocol import Key
+
+
+class Block(NamedTuple):
+    """Checked records in one read-only array, which holds other things too. A length of 0 means that it has none."""
+
+    data: Bytes
+    starts: Numbers
+    lengths: Numbers
+    #: Where each record is in its file.
+    offsets: Numbers
+    #: A digest of each record's layout, or 0 if it is compressed.
+    layouts: Numbers
+
+
+class Alike(NamedTuple):
+    """Records of one layout. They may lie in a mapped file, so whatever is built from them must be a copy."""
+
+    layout: bytes
+    bodies: Bodies
+    #: A body of this layout.
+    example: memoryview
+
+
+class Found:
+    """While all the records are in the block, no object is made for any of them."""
+
+    __slots__ = ("_records", "block", "decoded", "missing", "rows", "samples")
+
+    def __init__(self, rows: Rows, block: Block | None, missing: list[int]) -> None:
+        self.rows, self.block = rows, block
+        #: The places that have no record yet, and those that had to be decoded.
+        self.missing = missing
+        self.decoded: list[int] = []
+        #: By place, the samples that have been built already. One that cannot be cached has no record.
+        self.samples: dict[int, Any] = {}
+        self._records: dict[int, Record | None] = {}
+
+    def put(self, place: int, found: Record | None) -> None:
+        self._records[place] = found
+
+    def drop(self, place: int) -> None:
+        self._records[place] = None
+        self.missing.append(place)
+
+    def is_in_block(self, place: int) -> bool:
+        return self.block is not None and place not in self._records
+
+    def records(self) -> list[Record | None]:
+        records: list[Record | None] = [None] * len(self.rows.keys)
+        if self.block is not None:
+            extents = self.block.starts.tolist(), self.block.lengths.tolist(), as_list(self.rows.keys)
+            records = list(map(functools.partial(_record_in, self.block.data.data), *extents))
+        for place, found in self._records.items():
+            records[place] = found
+        return records
+
+    def alike(self) -> Alike | None:
+        """None unless every place has a record, and all have one layout."""
+        if self.missing:
+            return None
+        block, keys = self.block, self.rows.keys
+        # A named key has to be compared with the one in its record.
+        is_dense = isinstance(keys, np.ndarray) or bytes not in map(type, keys)
+        if block is not None and is_dense and not self._records and block.layouts.item(0):
+            first = _record_in(block.data.data, block.starts.item(0), block.lengths.item(0), *self.rows.keys_at([0]))
+            if first is None or np.count_nonzero(block.layouts != block.layouts.item(0)):
+                return None
+            return Alike(first.layout, Bodies(block.data, block.starts, block.lengths), first.stored)
+        records = [each for each in self.records() if each is not None]
+        if len(records) < len(self.rows.keys) or len({each.layout for each in records}) != 1:
+            return None
+        try:
+            bodies = [each.body() for each in records]
+        except CacheError:  # the package for its compression is missing, or it does not decompress
+            return None
+        return Alike(records[0].layout, Bodies.of(bodies), bodies[0])
+
+
+def _record_in(data: memoryview, start: int, length: int, key: Key) -> Record | None:
+    try:
+        return record.parse(data[start : start + length], key, None) if length else None
+    except DamageError:  # the file has been overwritten since it was checked
+        return None

@@ -1,0 +1,109 @@
+"""The data files of a concatenation, mapped into memory for as long as nobody writes to them.
+
+A mapping holds no descriptor, and one array spans them all. So many caches are read almost as fast as one.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from worker_cache._codec.arrays import Bytes
+from worker_cache._records.disk.folder import Folder
+from worker_cache._records.rows import Numbers
+from worker_cache._system import files, mappings, processes
+
+#: Up to this many files are asked for their revision in every batch. More are asked this often for every hundred.
+_FEW_FILES, _SECONDS_BETWEEN_LOOKS = 16, 0.02
+#: Page tables take up to 0.2% of a mapped file in every process. So a worker that has mapped more than this many
+#: bytes drops its mappings each time that it has read so many records.
+_SMALL_MAPPINGS, _RECORDS_FOR_EACH_MAPPING = 8 << 30, 8192
+
+
+class MappedFile(NamedTuple):
+    path: Path
+    generation: Hashable
+    revision: Hashable
+    data: Bytes
+    #: Stands for this revision of this cache's file, in every process. It is never 0.
+    tag: int
+
+
+class Span(NamedTuple):
+    """The files that were mapped at one time, by the number of their cache."""
+
+    files: Mapping[int, MappedFile]
+    data: Bytes
+    #: For each cache, where its file starts in `data`, and its tag. The tag of a file that is not mapped fits no row.
+    starts: Numbers
+    tags: Numbers
+
+
+class MappedFiles:
+    """Any thread may call it. It takes no lock, because its dict is replaced and never edited."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._files: Mapping[int, MappedFile] = {}
+        self._span: Span | None = None
+        self._generations: list[Hashable] = []
+        self._next_look = 0.0
+        self._records_read = 0
+
+    def look_again(self) -> None:
+        self._next_look = 0.0
+
+    def unmap(self) -> None:
+        self._files, self._span = {}, None
+
+    def unchanged(self, generations: list[Hashable], records: int) -> Mapping[int, MappedFile]:
+        """Drop the files that have been written to or are of another generation, before reading so many records."""
+        mapped, now = self._files, time.monotonic()
+        self._records_read += records
+        if self._records_read > _RECORDS_FOR_EACH_MAPPING:
+            self._records_read = 0
+            if processes.is_helper() and sum(len(each.data) for each in mapped.values()) > _SMALL_MAPPINGS:
+                mapped = {}
+        if len(mapped) <= _FEW_FILES or now >= self._next_look or generations != self._generations:
+            self._next_look = now + _SECONDS_BETWEEN_LOOKS * max(len(mapped) / 100, 1)
+            self._generations = generations.copy()
+            mapped = {
+                cache: each
+                for cache, each in mapped.items()
+                if each.generation == generations[cache] and files.revision_at(each.path) == each.revision
+            }
+        if len(mapped) < len(self._files):
+            self._files, self._span = mapped, None
+        return self._files
+
+    def add(self, cache: int, folder: Folder) -> None:
+        """Map the folder's data file, unless it is empty or is being written to. Raises OSError."""
+        file = folder.store.data
+        stat = file.stat()
+        revision = files.revision(stat)
+        if revision is not None and stat.st_size:
+            tag = xxh3_64_intdigest(ascii((revision, folder.generation)).encode(), folder.seed) >> 1 | 1
+            data = mappings.map_for_reading(file, stat.st_size)
+            self._files = {
+                **self._files,
+                cache: MappedFile(folder.store.data_path, folder.generation, revision, data, tag),
+            }
+
+    def span(self) -> Span:
+        mapped, span = self._files, self._span
+        if span is None or span.files is not mapped:
+            span = self._span = _span_of(mapped, self._count)
+        return span
+
+
+def _span_of(mapped: Mapping[int, MappedFile], count: int) -> Span:
+    caches = list(mapped)
+    starts, tags = np.zeros(count, np.int64), np.full(count, -0x5851F42D4C957F2D)
+    data, starts[caches] = mappings.span_of([each.data for each in mapped.values()])
+    tags[caches] = [each.tag for each in mapped.values()]
+    return Span(mapped, data, starts, tags)

@@ -1,0 +1,130 @@
+"""From the indices of a batch to the cache and the key of each sample."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import Subset
+
+from worker_cache._records import keys
+from worker_cache._records.stores.protocol import MAX_DENSE_KEY, Key
+from worker_cache._torch.datasets import through
+
+#: Many integers, without an object for each.
+Numbers = NDArray[np.int64]
+
+
+def as_list(values: Sequence[Any] | Numbers) -> Sequence[Any]:
+    return values.tolist() if isinstance(values, np.ndarray) else values  # type: ignore[no-any-return, unused-ignore]
+
+
+def dense_limit(length: int | None) -> int:
+    """Indices from 0 up to this are their own keys."""
+    return min(length or 0, MAX_DENSE_KEY)
+
+
+class Rows(NamedTuple):
+    """The samples of one batch. A sample's *place* is its position in the batch."""
+
+    #: The number of each sample's cache in the concatenation, or one number for all.
+    caches: Numbers | int
+    keys: Sequence[Key] | Numbers
+    #: What the dataset is given to decode each sample.
+    arguments: Sequence[Any] | Numbers
+
+    def by_cache(self, places: Sequence[int] | None = None) -> Mapping[int, Sequence[int]]:
+        """These places, or all of them, by the number of their cache."""
+        places = range(len(self.keys)) if places is None else places
+        if isinstance(self.caches, int):
+            return {self.caches: places} if places else {}
+        groups, caches = collections.defaultdict(list), self.caches.tolist()
+        for place in places:
+            groups[caches[place]].append(place)
+        return groups
+
+    def cache_at(self, place: int) -> int:
+        return self.caches if isinstance(self.caches, int) else int(self.caches[place])
+
+    def keys_at(self, places: Sequence[int]) -> list[Key]:
+        return _picked(self.keys, places)
+
+    def arguments_at(self, places: Sequence[int]) -> list[Any]:
+        return _picked(self.arguments, places)
+
+
+def _picked(values: Sequence[Any] | Numbers, places: Sequence[int]) -> list[Any]:
+    if isinstance(values, np.ndarray):
+        return [values.item(place) for place in places]
+    return [values[place] for place in places]
+
+
+class Member(NamedTuple):
+    """The subsets that lead to one cached dataset, outermost first, and that dataset's length."""
+
+    subsets: Sequence[Subset[Any]]
+    length: int | None
+
+    def keyed(self, indices: Iterable[Any]) -> tuple[list[Key], list[Any]]:
+        """Keys and plain indices. A negative index gets a key of its own: only the dataset knows what it means."""
+        inner, dense = through(self.subsets, indices), dense_limit(self.length)
+        for index in inner:
+            if type(index) is not int or not 0 <= index < dense:
+                break
+        else:
+            return inner, inner
+        plain = list(map(keys.plain_index, inner))
+        return [_key_of(index, dense) for index in plain], plain
+
+
+def _key_of(index: keys.Index, dense: int) -> Key:
+    return index if isinstance(index, int) and 0 <= index < dense else keys.named_key(keys.index_label(index))
+
+
+class Keys:
+    """Indexes a concatenation of caches. One cache is a concatenation of one, and needs no bounds."""
+
+    def __init__(
+        self, members: Sequence[Member], subsets: Sequence[Subset[Any]] = (), bounds: Numbers | None = None
+    ) -> None:
+        """`subsets` lie around the concatenation. `bounds` has the first index of each member, and the total length."""
+        self._members, self._subsets, self._bounds = members, subsets, bounds
+
+    def rows(self, indices: Iterable[Any]) -> Rows:
+        caches: Numbers | int = 0
+        if self._bounds is not None:
+            caches, indices = self._locate(indices, self._bounds)
+        if isinstance(indices, np.ndarray) and self._are_their_own_keys(caches, indices):
+            return Rows(caches, indices, indices)
+        if isinstance(caches, int):
+            return Rows(caches, *self._members[caches].keyed(indices))
+        keyed = [self._members[cache].keyed([index]) for cache, index in zip(caches.tolist(), indices, strict=True)]
+        return Rows(caches, [key for (key,), _ in keyed], [argument for _, (argument,) in keyed])
+
+    def _locate(self, indices: Iterable[Any], bounds: Numbers) -> tuple[Numbers, Numbers]:
+        """Each sample's member, and its index there. Bad indices raise what they do in a `ConcatDataset`."""
+        if self._subsets or not isinstance(indices, np.ndarray):
+            indices = np.array(list(map(operator.index, through(self._subsets, indices))), np.int64)
+        # As an unsigned number, a negative index is too large as well.
+        if indices.view(np.uint64).max(initial=0) >= bounds[-1]:
+            if indices.max() >= bounds[-1]:
+                raise IndexError(f"index {indices.max()} is out of range for a ConcatDataset of {bounds[-1]} samples")
+            if indices.min() < -bounds[-1]:
+                raise ValueError("absolute value of index should not exceed dataset length")
+            indices = indices % bounds[-1]
+        caches = bounds.searchsorted(indices, "right") - 1
+        return caches, indices - bounds[caches]
+
+    def _are_their_own_keys(self, caches: Numbers | int, indices: NDArray[Any]) -> bool:
+        is_integers = indices.dtype == np.int64 and indices.ndim == 1
+        return is_integers and not np.count_nonzero(indices.view(np.uint64) >= self._limits[caches])
+
+    @functools.cached_property
+    def _limits(self) -> NDArray[np.uint64]:
+        """For each member, the indices below this are their own keys."""
+        return np.array([0 if each.subsets else dense_limit(each.length) for each in self._members], np.uint64)
