@@ -1,1 +1,1 @@
-"""The standard torchvision recipes with `fuse=True`, beside FFCV, tensors in RAM and no cache."""
+"""The standard torchvision recipes with `fuse=True`, beside FFCV, TurboLoader, tensors in RAM and no cache."""

@@ -16,12 +16,12 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from benchmarks.photos import cut_like_imagenet
-from benchmarks.recipes import with_ffcv
-from benchmarks.recipes.workloads import MEAN, STD, WORKLOADS, Workload
+from benchmarks.recipes import epochs, with_ffcv, with_turboloader
+from benchmarks.recipes.epochs import WORKERS
+from benchmarks.recipes.workloads import JPEGS, MEAN, STD, WORKLOADS, Workload
 from benchmarks.timing import race, report
 from worker_cache import CachedDataset, DataLoader
 
-JPEGS, WORKERS = 2048, 2
 FUSED, FFCV = "worker_cache, fuse=True", "FFCV, raw pixels"
 
 
@@ -40,22 +40,11 @@ class InRam(Dataset[tuple[torch.Tensor, int]]):
         return self.transform(image), label
 
 
-def epoch(loader: Any, length: int) -> None:
-    served = 0
-    for images, _ in loader:
-        if images.dtype != torch.float32 or images.shape[1] != 3:
-            raise SystemExit("a loader gave something else than images of float32")
-        served += len(images)
-    if served != length:
-        raise SystemExit(f"a loader gave {served} of {length} samples")
-
-
 def measure(name: str, jpegs: Path, rounds: int) -> dict[str, float]:
     workload = WORKLOADS[name]
-    floats = [v1.ToTensor(), v1.Normalize(MEAN, STD)]
-    dataset = workload.dataset(jpegs, v1.Compose([*workload.first_steps(v1), *floats, *workload.last_steps(v1)]))
+    dataset = workload.with_steps(jpegs)
     bare = workload.dataset(jpegs, None)
-    options = {"batch_size": workload.batch_size, "shuffle": True, "num_workers": WORKERS, "persistent_workers": True}
+    options = epochs.loader_options(workload.batch_size)
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         loaders = {
@@ -72,11 +61,15 @@ def measure(name: str, jpegs: Path, rounds: int) -> dict[str, float]:
             loaders[label] = DataLoader(cached, **options)
         if name in with_ffcv.FIRST_STEPS:
             loaders[FFCV] = with_ffcv.loader(name, bare, scratch / "whole", workload.batch_size, WORKERS)
+        if name == "imagenet":
+            loaders |= with_turboloader.loaders(dataset, scratch, workload.batch_size, WORKERS)
         if name == "validation":
             cropped = workload.dataset(jpegs, v1.Compose(workload.first_steps(v1)))
             loader = with_ffcv.loader("already cropped", cropped, scratch / "cropped", workload.batch_size, WORKERS)
             loaders["FFCV, cropped beforehand"] = loader
-        seconds = race({label: functools.partial(epoch, each, len(dataset)) for label, each in loaders.items()}, rounds)
+        seconds = race(
+            {label: functools.partial(epochs.read, each, len(dataset)) for label, each in loaders.items()}, rounds
+        )
     title = f"{workload.title}, batch {workload.batch_size}"
     report(title, seconds, len(dataset))
     if FFCV in seconds:

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch.utils.data import Dataset
+from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
+JPEGS = 2048
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -44,6 +46,11 @@ class Workload:
 
     def dataset(self, jpegs: Path, transform: Callable[[Any], Any] | None) -> Any:
         return ImageFolder(jpegs, transform) if self.reads_jpegs else Cifar(transform)
+
+    def with_steps(self, jpegs: Path) -> Any:
+        """The dataset with the whole recipe, as v1 spells it."""
+        floats = [v1.ToTensor(), v1.Normalize(MEAN, STD)]
+        return self.dataset(jpegs, v1.Compose([*self.first_steps(v1), *floats, *self.last_steps(v1)]))
 
 
 WORKLOADS = {

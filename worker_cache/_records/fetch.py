@@ -93,7 +93,7 @@ class Records:
         """Ask the disk for records that this or another process is about to fetch."""
         before = limits.blocks_read()
         for cache, places in rows.by_cache().items():
-            if (folder := self._locations[cache].opened) is not None:
+            if (folder := self._locations[cache].last_opened()) is not None:
                 with contextlib.suppress(*FAULTS):  # fetching reports it
                     ask_disk_for(folder, rows.keys_at(places))
         is_cold = self.is_cold = limits.blocks_read() > before
@@ -124,7 +124,7 @@ class Records:
 
     def _folder(self, cache: int, generation: Hashable) -> Folder | None:
         location = self._locations[cache]
-        folder = location.opened
+        folder = location.last_opened()
         if generation is not None and (folder is None or folder.generation != generation):
             folder = location.folder()
         return folder if folder is not None and folder.generation == generation else None

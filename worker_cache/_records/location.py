@@ -221,9 +221,16 @@ class Location:
     def let_go(self) -> None:
         self.opened = self.settled = None
 
+    def last_opened(self) -> Folder | None:
+        """The folder for reading, without the check that it is still the right one."""
+        # LMDB opens more files when it is first read, which may be long after its folder was opened.
+        if self.options.backend == "lmdb":
+            open_folders.make_room()
+        return self.opened
+
     def folder(self, changes: int | None = None) -> Folder | None:
         """The open cache, or None while it cannot be opened."""
-        variant, folder = self.variant(changes), self.opened
+        variant, folder = self.variant(changes), self.last_opened()
         if folder is not None and folder.path is self._opened_paths.get(variant) and folder.store.alive():
             return folder
         if self.closed:

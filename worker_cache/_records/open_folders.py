@@ -23,8 +23,13 @@ class Holder(Protocol):
 _holders: weakref.WeakValueDictionary[int, Holder] = weakref.WeakValueDictionary()
 
 
+def make_room() -> None:
+    if len(_holders) > _FEWEST:
+        close_down_to(int(_SHARE * limits.file_limits()[0]))
+
+
 def make_room_for(holder: Holder) -> None:
-    close_down_to(int(_SHARE * limits.file_limits()[0]))
+    make_room()
     with registry_lock:
         _holders.pop(id(holder), None)
         _holders[id(holder)] = holder

@@ -1,0 +1,47 @@
+"""The share of a fused epoch's CPU time that is spent outside the kernel, and so mostly under the GIL."""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from benchmarks.photos import cut_like_imagenet
+from benchmarks.recipes import epochs
+from benchmarks.recipes.workloads import JPEGS, WORKLOADS
+from worker_cache._batching.fused import segments
+
+
+def share_outside(epoch: epochs.Epoch) -> float:
+    draw, render = segments.compiled()
+    inside = []
+
+    def timed(*arguments: Any) -> bool:
+        start = time.thread_time()
+        result = render(*arguments)
+        inside.append(time.thread_time() - start)
+        return result
+
+    with mock.patch.object(segments, "compiled", lambda: (draw, timed)):
+        start = time.process_time()
+        epoch()
+        return 1 - sum(inside) / (time.process_time() - start)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        cut_like_imagenet(Path(folder, "photos"), JPEGS)
+        for name in ("imagenet", "cifar"):
+            workload = WORKLOADS[name]
+            epoch = epochs.stored(workload.with_steps(Path(folder, "photos")), Path(folder, name), workload.batch_size)
+            first, *later = (share_outside(epoch) for _ in range(8))
+            print(
+                f"{workload.title}: {statistics.median(later):.1%} outside the kernel, {first:.1%} in the first epoch"
+            )
+
+
+if __name__ == "__main__":
+    main()
