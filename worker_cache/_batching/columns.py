@@ -1,35 +1,42 @@
-"""Makes the batch that `default_collate` would, a field at a time, from records of one layout. No sample is built."""
+"""Makes the batch that `default_collate` would, a field at a time, without building its samples."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import default_collate
 
 from worker_cache._batching.fused import whole_batches
 from worker_cache._batching.fused.fusion import Fusion, inputs_of_calls
 from worker_cache._batching.fused.whole_batches import Target
-from worker_cache._codec import columns, layout, pixels
+from worker_cache._codec import columns, layout, pixels, small_samples
 from worker_cache._codec.arrays import Allocate
 from worker_cache._codec.columns import Bodies, Collator
 from worker_cache._codec.compare import difference
 from worker_cache._codec.deserialize import Plan, deserialize
 from worker_cache._codec.layout import Kind, Node
-from worker_cache._codec.pixels import PixelColumns
-from worker_cache._records.found import Alike
+from worker_cache._codec.pixels import PixelColumns, PixelPlan
+from worker_cache._errors import CacheError
+from worker_cache._records.disk.record import Record
+from worker_cache._records.found import BatchBodies
 from worker_cache._source import placeholders
 from worker_cache._source.split import Stored
 
-_MOST_LAYOUTS, _LARGEST_TRIED = 256, 1 << 20
+T = TypeVar("T")
+
+_MOST_LAYOUTS, _LARGEST_TRIED = 1024, 1 << 20
+#: Below this size, samples are quicker to build a field at a time.
+_SMALL_SAMPLE = 16 << 10
 
 
 class _Columns(NamedTuple):
     """How to read the bodies of one layout."""
 
-    #: The bytes that each body must have.
-    size: int
+    #: Where the text of its strings starts.
+    texts_start: int
     #: Collates all but the images that are fused.
     collate: Collator
     #: For each of those images, where its result goes and how its pixels are found.
@@ -44,15 +51,17 @@ class ColumnCollator:
 
     def __init__(self, *, as_worker: bool) -> None:
         self._as_worker = as_worker
-        self._by_layout: dict[tuple[bytes, object], _Columns | None] = {}
+        self._by_layout: dict[object, _Columns | None] = {}
+        self._plans: dict[object, PixelPlan] = {}
 
-    def collate(self, records: Alike, fusion: Fusion | None, seed: int, allocate: Allocate) -> Any:
+    def collate(self, records: BatchBodies, fusion: Fusion | None, seed: int, allocate: Allocate) -> Any:
         """None for a batch that has to be made sample by sample."""
-        way, bodies = self._columns_for(records, fusion), records.bodies
-        if way is None or not bodies.have_at_least(way.size):
+        bodies = records.bodies if len(records.layouts) == 1 else self._aligned(records, fusion)
+        way = None if bodies is None else self._columns_for(records, fusion)
+        if way is None or bodies is None:
             return None
         # `Stored.plan` is the first field of its body.
-        if way.split_plan is not None and bodies.common_text(0, way.size) != way.split_plan:
+        if way.split_plan is not None and bodies.common_text(0, way.texts_start) != way.split_plan:
             return None
         batch = way.collate(bodies, allocate)
         if fusion is None:
@@ -65,35 +74,63 @@ class ColumnCollator:
             batch = placeholders.put_in(batch, target.path, results.stacked())
         return batch
 
-    def _columns_for(self, records: Alike, fusion: Fusion | None) -> _Columns | None:
-        key = records.layout, fusion and fusion.plan_for
+    def small_samples(self, records: BatchBodies) -> list[Any] | None:
+        """For samples that only transforms and the default collation get to see, because they share their memory."""
+        example = records.record_at(0) if len(records.layouts) == 1 else None
+        if example is None or example.size >= _SMALL_SAMPLE:
+            return None
+        with contextlib.suppress(CacheError, LookupError, TypeError, ValueError):  # a malformed layout, or a lost class
+            split = small_samples.splitter(example.layout)
+            return None if split is None else list(split(records.bodies))
+        return None
+
+    def _aligned(self, records: BatchBodies, fusion: Fusion | None) -> Bodies | None:
+        """Bodies of several layouts, if those differ only in what fused steps do not read."""
+        plan_for = None if fusion is None else fusion.plan_for
+        if plan_for is None:
+            return None
+        first, starts = None, {}
+        for layout_digest, place in dict(zip(records.layouts, range(len(records.layouts)), strict=True)).items():
+            plan = self._plans.get((layout_digest, plan_for))
+            if plan is None:
+                if (record := records.record_at(place)) is None:
+                    return None
+                plan = _remember(self._plans, (layout_digest, plan_for), plan_for(record.layout))
+            rest, starts[layout_digest] = plan.apart_from_info
+            first = first or rest
+            if rest != first:
+                return None
+        return records.bodies.with_own_starts(list(map(starts.__getitem__, records.layouts)))
+
+    def _columns_for(self, records: BatchBodies, fusion: Fusion | None) -> _Columns | None:
+        """For the layout of the first record."""
+        key = records.layouts[0], fusion and fusion.plan_for
         try:
             return self._by_layout[key]
         except KeyError:
-            pass
-        if len(self._by_layout) >= _MOST_LAYOUTS:
-            self._by_layout.clear()
+            example = records.record_at(0)
+        if example is None:
+            return None
         try:
-            way = self._plain_columns(records) if fusion is None else self._fused_columns(records, fusion)
+            way = self._plain_columns(example) if fusion is None else self._fused_columns(example, fusion)
         except Exception:  # the samples will be collated one by one, which raises the error where torch would
             way = None
-        self._by_layout[key] = way
-        return way
+        return _remember(self._by_layout, key, way)
 
-    def _plain_columns(self, records: Alike) -> _Columns | None:
-        packed, body = _small_example(records)
-        small, plan = Plan(packed), Plan(records.layout)
+    def _plain_columns(self, example: Record) -> _Columns | None:
+        packed, body = _small_example(example)
+        small, plan = Plan(packed), Plan(example.layout)
         if not _agrees(columns.collator(small, small.root, (), self._as_worker), body, deserialize(packed, body)):
             return None
         collate = columns.collator(plan, plan.root, (), self._as_worker)
         return None if collate is None else _Columns(plan.size, collate)
 
-    def _fused_columns(self, records: Alike, fusion: Fusion) -> _Columns | None:
-        body, plan_for = memoryview(bytearray(records.example)), fusion.plan_for
-        parts = whole_batches.taken_apart(fusion, deserialize(records.layout, body, plan_for=plan_for))
+    def _fused_columns(self, example: Record, fusion: Fusion) -> _Columns | None:
+        body, plan_for = memoryview(bytearray(example.body())), fusion.plan_for
+        parts = whole_batches.taken_apart(fusion, deserialize(example.layout, body, plan_for=plan_for))
         if parts is None or plan_for is None:
             return None
-        plan = plan_for(records.layout)
+        plan = plan_for(example.layout)
         if fusion.split is None:
             rest, image_nodes = (
                 plan.root,
@@ -109,6 +146,13 @@ class ColumnCollator:
         return _Columns(plan.size, collate, parts.targets, images, parts.split_plan)
 
 
+def _remember(memo: dict[object, T], key: object, value: T) -> T:
+    if len(memo) >= _MOST_LAYOUTS:
+        memo.clear()
+    memo[key] = value
+    return value
+
+
 def _agrees(collate: Collator | None, body: memoryview, sample: Any) -> bool:
     """Compare our collation with the real one once, because torch has rules of its own and users can add more."""
     if collate is None:
@@ -116,11 +160,11 @@ def _agrees(collate: Collator | None, body: memoryview, sample: Any) -> bool:
     return difference(collate(Bodies.of([body] * 2), None), default_collate([sample] * 2)) is None
 
 
-def _small_example(records: Alike) -> tuple[bytes, memoryview]:
+def _small_example(example: Record) -> tuple[bytes, memoryview]:
     """A layout and a body. The rules go by type, so a large sample is tried with tiny arrays of zeros in its place."""
-    if len(records.example) <= _LARGEST_TRIED:
-        return records.layout, memoryview(bytearray(records.example))
-    packed = layout.pack(_shrunk(layout.unpack(records.layout)))
+    if example.size <= _LARGEST_TRIED:
+        return example.layout, memoryview(bytearray(example.body()))
+    packed = layout.pack(_shrunk(layout.unpack(example.layout)))
     return packed, memoryview(bytearray(Plan(packed).size))
 
 

@@ -12,7 +12,6 @@ from worker_cache._batching import seeds
 from worker_cache._batching.caches import Caches
 from worker_cache._batching.columns import ColumnCollator
 from worker_cache._batching.fused.fusion import Fusion
-from worker_cache._batching.fused.recipes import Draws
 from worker_cache._batching.fused.whole_batches import FusedSamples
 from worker_cache._batching.view import CacheView, have_same_steps
 from worker_cache._cache.reader import Reader
@@ -73,7 +72,7 @@ class BatchMaker:
         def build(found: Found) -> Made:
             try:
                 made = self._in_one_piece(found, views[0].fusion, seed, allocate) if is_all_ours else None
-                return made or self._sample_by_sample(found, seed)
+                return made or self._sample_by_sample(found, views, seed)
             finally:
                 self.caches.count(rows, found.decoded)
 
@@ -129,9 +128,8 @@ class BatchMaker:
     def _in_one_piece(self, found: Found, fusion: Fusion | None, seed: int, allocate: Allocate) -> Made | None:
         """Gather or fuse the whole batch at once. None if that cannot be done."""
         work = UsersWork.DECODING if found.samples else None
-        alike = None if self._columns is None else found.alike()
-        if self._columns is not None and alike is not None:
-            batch = self._columns.collate(alike, fusion, seed, allocate)
+        if self._columns is not None and (bodies := found.bodies()) is not None:
+            batch = self._columns.collate(bodies, fusion, seed, allocate)
             if batch is not None:
                 return Made(batch, found.rows, work)
         stored = None if fusion is None else self._reader.samples(found)
@@ -144,23 +142,28 @@ class BatchMaker:
             return self._collated(fused.one_by_one(), found)
         return Made(fused.put_into(default_collate(fused.rests)), found.rows, work)
 
-    def _sample_by_sample(self, found: Found, seed: int) -> Made:
-        windows = Windows()
-        samples = self._finished(found, seed, windows)
+    def _sample_by_sample(self, found: Found, views: list[CacheView], seed: int) -> Made:
+        # With no step to take a part of a large sample, a window would only be copied out whole.
+        windows = None if all(view.is_as_stored for view in views) else Windows()
+        samples = self._finished(self._stored_samples(found, views, windows), found.rows, seed)
         if windows:
             samples = [placeholders.with_leaves(sample, windows.copied_out) for sample in samples]
             windows.close(samples)
         return self._collated(samples, found)
 
-    def _finished(self, found: Found, seed: int, windows: Windows) -> list[Any]:
+    def _stored_samples(self, found: Found, views: list[CacheView], windows: Windows | None) -> list[Any]:
+        if self._columns is not None and found.is_all_in_block and not any(view.fusion for view in views):
+            bodies = found.bodies()
+            if bodies is not None and (samples := self._columns.small_samples(bodies)) is not None:
+                return samples
+        return self._reader.all_samples(found, windows)
+
+    def _finished(self, stored: list[Any], rows: Rows, seed: int) -> list[Any]:
         """Each sample's steps draw their random numbers before the next sample's, as without a cache."""
-        rows, views = found.rows, self._views
-        if all(views[number].is_as_stored for number in rows.by_cache()):
-            return self._reader.all_samples(found)
-        stored = zip(self._reader.all_samples(found, windows), as_list(rows.arguments), strict=True)
+        caches = [rows.caches] * len(stored) if isinstance(rows.caches, int) else rows.caches.tolist()
+        samples = enumerate(zip(caches, stored, as_list(rows.arguments), strict=True))
         return [
-            views[rows.cache_at(place)].finish(sample, argument, Draws(seed, place))
-            for place, (sample, argument) in enumerate(stored)
+            self._views[cache].finish(sample, argument, seed, place) for place, (cache, sample, argument) in samples
         ]
 
     def _collated(self, samples: list[Any], found: Found) -> Made:

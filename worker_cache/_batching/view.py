@@ -14,7 +14,7 @@ from torch.utils.data import Subset
 from worker_cache._batching.fused.fusion import Fusion
 from worker_cache._batching.fused.recipes import Draws
 from worker_cache._cache.cache import Cache, Contents
-from worker_cache._cache.reader import Part
+from worker_cache._cache.reader import Part, read_one
 from worker_cache._records.rows import Member
 from worker_cache._records.stores.protocol import Key
 from worker_cache._source.split import Split
@@ -67,15 +67,24 @@ class CacheView:
         """For each index, its key in the cache and the argument that decodes it."""
         return self.member.keyed(indices)
 
-    def finish(self, sample: Any, argument: Any, draws: Draws) -> Any:
-        """Run the live steps and `transform=` on one stored sample."""
-        fusion = self.fusion
-        if isinstance(self.source, SplitSource):
-            how = () if fusion is None else (functools.partial(fusion.finish_call, draws),)
-            sample = self.source.finish(sample, argument, *how)
-        if fusion is not None:
-            return fusion.transform(draws, sample)
-        return sample if self.transform is None else self.transform(sample)
+    def reads_singly(self) -> bool:
+        """Whether `read_one` may be used. Large and fused samples gain more from the batch maker than it costs."""
+        return self.fusion is None and self.cache.records.are_quicker_to_copy(1) and not self.needs_proof
+
+    def read_one(self, index: Any) -> Any:
+        (key,), (argument,) = self.keyed((index,))
+        return self.finish(read_one(self.cache, self.source, key, argument), argument)
+
+    def finish(self, sample: Any, argument: Any, seed: int = 0, place: int = 0) -> Any:
+        """Run the live steps and `transform=` on one stored sample. Fused steps draw from the seed and the place."""
+        fusion, source = self.fusion, self.source
+        if fusion is None:
+            sample = source.finish(sample, argument) if type(source) is SplitSource else sample
+            return sample if self.transform is None else self.transform(sample)
+        draws = Draws(seed, place)
+        if type(source) is SplitSource:
+            sample = source.finish(sample, argument, functools.partial(fusion.finish_call, draws))
+        return fusion.transform(draws, sample)
 
     @property
     def is_all_ours(self) -> bool:

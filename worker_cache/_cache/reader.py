@@ -127,14 +127,15 @@ class Reader:
 
 
 def read_one(cache: Cache, source: Source, key: Key, argument: Any) -> Any:
-    """The sample for one key, counted as a hit or a miss."""
-    part = Part(cache, source)
-    reader = Reader(1, cache.records)
-    reader.admit(0, part, [key])
-
-    def use(found: Found) -> Any:
-        (sample,) = reader.all_samples(found)
-        cache.shared.count(1 - len(found.decoded), len(found.decoded))
-        return sample
-
-    return reader.read(Rows(0, [key], [argument]), use, reader.fill)
+    """The sample for one key, counted as a hit or a miss. For a small one, `Reader` would take three times as long."""
+    access = cache.guard.access(source, (key,))
+    found = cache.records.copy_of(access.folder, key) if access is not None and access.is_settled else None
+    if found is not None and source.is_current(argument, found.stamp):
+        sample = cache.filler.sample_of(found)
+        if sample is not UNREADABLE:
+            cache.shared.count(1, 0)
+            return sample
+    (entry,) = cache.filler.fill(Request(source), [key], [argument])
+    assert entry is not None
+    cache.shared.count(not entry.is_decoded, entry.is_decoded)
+    return entry.sample

@@ -6,7 +6,7 @@ import functools
 import math
 import struct
 import sys
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,18 @@ def _item(size: int) -> np.dtype[Any]:
 
 
 class Bodies:
-    """The bodies of one batch, at `offsets` in one array. None may be read beyond its length."""
+    """The bodies of one batch, at `offsets` in one array. A `start` says where a field is in the first of them."""
 
-    def __init__(self, data: arrays.Bytes, offsets: NDArray[np.int64], lengths: NDArray[np.int64]) -> None:
-        self._data, self._offsets, self._lengths = data, offsets, lengths
+    __slots__ = ("_data", "_lengths", "_offsets", "_own_starts")
+
+    def __init__(
+        self,
+        data: arrays.Bytes,
+        offsets: NDArray[np.int64],
+        lengths: NDArray[np.int64],
+        own_starts: Mapping[int, NDArray[np.int64]] | None = None,
+    ) -> None:
+        self._data, self._offsets, self._lengths, self._own_starts = data, offsets, lengths, own_starts
 
     @classmethod
     def of(cls, bodies: Sequence[memoryview]) -> Bodies:
@@ -45,47 +53,46 @@ class Bodies:
             return cls(np.frombuffer(b"".join(bodies), np.uint8), np.cumsum(lengths) - lengths, lengths)
         return cls(*mappings.span_of([np.frombuffer(body, np.uint8) for body in bodies]), lengths)
 
+    def with_own_starts(self, starts: list[list[int]]) -> Bodies:
+        """For bodies that have the same fields in other places. `starts` lists those of each body."""
+        own_starts = dict(zip(starts[0], np.array(starts, np.int64).T, strict=True))
+        return Bodies(self._data, self._offsets, self._lengths, own_starts)
+
     def __len__(self) -> int:
         return len(self._offsets)
 
-    def have_at_least(self, size: int) -> bool:
-        return not np.count_nonzero(self._lengths < size)
+    def starts_of(self, start: int) -> Numbers:
+        return start if self._own_starts is None else self._own_starts[start]
 
     def column(self, start: int, size: int, allocate: Allocate = None) -> arrays.Bytes:
         """A new array with a row for each body: `size` bytes from `start`. Only its bytes count, not its dtype."""
-        count = len(self._data) - start - size + 1
-        # NumPy cannot index into memory that it is given. It also refuses a huge view, though that takes no memory.
-        if (allocate is not None and size >= _LONG_ROW) or count * size > sys.maxsize:
-            column = arrays.allocated(len(self) * size, allocate).reshape(len(self), size)
-            for row, offset in zip(column, (self._offsets + start).tolist(), strict=True):
-                row[:] = self._data[offset : offset + size]
-            return column
-        # Row i of the views below starts at byte i, so indexing one copies every sample in one step.
-        if 0 < size * len(self._offsets) < _BRIEF_COPY:
-            items: arrays.Bytes = np.ndarray(count, _item(size), self._data, start, (1,))
-            return items[self._offsets]
-        # This form is slower to start, but releases the GIL.
-        rows: arrays.Bytes = np.ndarray((count, size), np.uint8, self._data, start, (1, 1))
-        return rows[self._offsets]
-
-    def spans(self, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> list[memoryview]:
-        """A view of one range of each body."""
-        if self._reach_outside(starts, sizes):
-            raise DamageError("a string reaches past the end of its record")
-        data, starts = self._data.data, self._offsets + starts
-        return [data[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
+        if self._own_starts is None:
+            return _rows(self._data, self._offsets, start, size, allocate)
+        return _rows(self._data, self._offsets + self._own_starts[start], 0, size, allocate)
 
     def numbers(self, start: int, count: int) -> NDArray[np.int64]:
         """For each of `count` integers from `start`, a row with every body's value."""
         return np.frombuffer(self.column(start, 8 * count), np.int64).reshape(-1, count).T
 
+    def texts(self, start: int, texts_start: int) -> list[memoryview]:
+        """Each body's bytes of the text field at `start`."""
+        starts, sizes = self.numbers(start, 2)
+        starts = starts + self.starts_of(texts_start)
+        if self._reach_outside(starts, sizes):
+            raise DamageError("a string reaches past the end of its record")
+        data, starts = self._data.data, self._offsets + starts
+        return [data[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
+
     def common_text(self, start: int, texts_start: int) -> bytes | None:
-        """The value of the text field at `start`, if all bodies have the same one at the same place."""
+        """The value of the text field at `start`, if all bodies have the same one at the same place in their text."""
         spans = self.column(start, 16).tobytes()
         offset, size = struct.unpack_from("<QQ", spans)
-        if spans != spans[:16] * len(self) or not size or not self.have_at_least(texts_start + offset + size):
+        if spans != spans[:16] * len(self) or not 0 < size <= self._lengths.item(0) - texts_start - offset:
             return None
-        texts = self.column(texts_start + offset, size).tobytes()
+        offsets = (
+            self._offsets if self._own_starts is None else self._offsets + (self._own_starts[texts_start] - texts_start)
+        )
+        texts = _rows(self._data, offsets, texts_start + offset, size, None).tobytes()
         return texts[:size] if texts == texts[:size] * len(self) else None
 
     def addresses(self, starts: Numbers, sizes: Numbers) -> NDArray[np.int64] | None:
@@ -96,6 +103,23 @@ class Bodies:
         rest = self._lengths - starts
         # One of these numbers is negative if the bits of all of them together are.
         return bool(np.count_nonzero((starts | sizes | rest | rest - sizes) < 0))
+
+
+def _rows(data: arrays.Bytes, offsets: NDArray[np.int64], start: int, size: int, allocate: Allocate) -> arrays.Bytes:
+    count = len(data) - start - size + 1
+    # NumPy cannot index into memory that it is given. It also refuses a huge view, though that takes no memory.
+    if (allocate is not None and size >= _LONG_ROW) or count * size > sys.maxsize:
+        column = arrays.allocated(len(offsets) * size, allocate).reshape(len(offsets), size)
+        for row, offset in zip(column, (offsets + start).tolist(), strict=True):
+            row[:] = data[offset : offset + size]
+        return column
+    # Row i of the views below starts at byte i, so indexing one copies every sample in one step.
+    if 0 < size * len(offsets) < _BRIEF_COPY:
+        items: arrays.Bytes = np.ndarray(count, _item(size), data, start, (1,))
+        return items[offsets]
+    # This form is slower to start, but releases the GIL.
+    rows: arrays.Bytes = np.ndarray((count, size), np.uint8, data, start, (1, 1))
+    return rows[offsets]
 
 
 Collator = Callable[[Bodies, Allocate], Any]
@@ -139,7 +163,7 @@ def _compile(plan: Plan, node: Node, holes: Container[int], strings: type, as_wo
         raise NotColumnar
     start = plan.offsets[id(node)]
     if kind in (Kind.STR, Kind.BYTES):
-        return lambda bodies, _: strings(_texts(plan, node, bodies))
+        return lambda bodies, _: strings(texts(plan, node, bodies))
     if kind in _NUMBERS:
         return _tensors(start, _NUMBERS[kind], [], None, as_worker)
     if kind == Kind.TENSOR and not node[4]:
@@ -154,10 +178,9 @@ def _compile(plan: Plan, node: Node, holes: Container[int], strings: type, as_wo
     raise NotColumnar
 
 
-def _texts(plan: Plan, node: Node, bodies: Bodies) -> list[Any]:
+def texts(plan: Plan, node: Node, bodies: Bodies) -> list[Any]:
     """Each body's value of a field of strings or bytes."""
-    starts, sizes = np.frombuffer(bodies.column(plan.offsets[id(node)], 16), np.int64).reshape(-1, 2).T
-    spans = bodies.spans(starts + plan.size, sizes)
+    spans = bodies.texts(plan.offsets[id(node)], plan.size)
     return [str(span, "utf-8", "surrogatepass") for span in spans] if node[0] == Kind.STR else list(map(bytes, spans))
 
 

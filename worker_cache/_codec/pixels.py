@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from worker_cache._codec import arrays, images
+from worker_cache._codec import arrays, images, layout
 from worker_cache._codec.columns import Bodies, Numbers
 from worker_cache._codec.deserialize import Plan, Reader, remembering
 from worker_cache._codec.layout import Kind, Node
@@ -132,7 +132,7 @@ class _ArrayField:
         return Pixels(self._form, *self._geometry, data, functools.partial(build, body))
 
     def columns(self, bodies: Bodies) -> PixelColumns | None:
-        addresses = bodies.addresses(self._start, self._size)
+        addresses = bodies.addresses(bodies.starts_of(self._start), self._size)
         return None if addresses is None else PixelColumns(self._form, addresses, self._size, *self._geometry)
 
 
@@ -141,6 +141,7 @@ class _PillowField:
 
     def __init__(self, plan: PixelPlan, fields: dict[str, Node]) -> None:
         self._plan = plan
+        self.info_node = fields["info"]
         self._mode, self._size, self._info = (plan.readers[id(fields[name])] for name in ("mode", "size", "info"))
         places = (fields["mode"], fields["size"][1][0], fields["pixels"])
         self._mode_at, self._size_at, self._pixels_at = (plan.offsets[id(node)] for node in places)
@@ -158,7 +159,7 @@ class _PillowField:
         channels = None if mode is None else _CHANNELS.get(mode.decode())
         # The size and the span of the pixels follow each other in the body.
         widths, heights, starts, sizes = bodies.numbers(self._size_at, 4)
-        addresses = bodies.addresses(starts + self._plan.size, sizes)
+        addresses = bodies.addresses(starts + bodies.starts_of(self._plan.size), sizes)
         if channels is None or addresses is None:
             return None
         return PixelColumns(Form(PIL, channels), addresses, sizes, heights, widths, False)
@@ -177,6 +178,25 @@ class PixelPlan(Plan):
     @functools.cached_property
     def _chosen(self) -> set[int]:
         return set(map(id, self._choose(self.root)))
+
+    @functools.cached_property
+    def apart_from_info(self) -> tuple[bytes, list[int]]:
+        """The layout without Pillow's `info`, and where each of the other fields starts, with the text last.
+
+        Photographs from different cameras differ in their `info`, which fused steps have no use for.
+        """
+        left_out = {id(field.info_node) for field in self.images.values() if isinstance(field, _PillowField)}
+        starts: list[int] = []
+
+        def kept(part: Any) -> Any:
+            if type(part) is not list:
+                return part
+            if id(part) in self.offsets:
+                starts.append(self.offsets[id(part)])
+            return None if id(part) in left_out else list(map(kept, part))
+
+        packed = layout.pack(kept(self.root))
+        return packed, [*starts, self.size]
 
     def _reader_of(self, node: Node, depth: int) -> Reader:
         read = self.readers[id(node)] = super()._reader_of(node, depth)

@@ -187,21 +187,24 @@ class CachedDataset(Wrapper, Dataset[T_co]):
                 )
                 self._cache.warn("set on a subset", CacheWarning, message)
 
-    def _read(self, indices: Iterable[Any]) -> list[Any]:
+    def _read(self, indices: list[Any]) -> list[Any]:
         guard_worker(self._sharing)
-        samples: list[Any] = BatchMaker(Caches(self, [self.__cache_view__()])).make(Task(list(indices))).batch
+        view = self.__cache_view__()
+        if len(indices) == 1 and view.reads_singly():
+            return [view.read_one(indices[0])]
+        samples: list[Any] = BatchMaker(Caches(self, [view])).make(Task(indices)).batch
         return samples
 
     def __getitem__(self, index: Any) -> T_co:
         """A slice gives a `Subset` of this dataset."""
         if type(index) is slice:
             return Subset(self, range(len(self))[index])  # type: ignore[return-value]
-        return self._read((index,))[0]  # type: ignore[no-any-return]
+        return self._read([index])[0]  # type: ignore[no-any-return]
 
     def __getitems__(self, indices: Iterable[Any]) -> list[T_co]:
         if type(self).__getitem__ is not CachedDataset.__getitem__:  # a subclass adds something
             return [self[index] for index in indices]
-        return self._read(indices)
+        return self._read(list(indices))
 
     def _measure(self) -> tuple[int, int, bool]:
         contents, length = self._cache.contents(), length_of(self.dataset)

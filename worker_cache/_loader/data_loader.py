@@ -21,7 +21,7 @@ T_co = TypeVar("T_co", covariant=True)
 class DataLoader(torch.utils.data.DataLoader[T_co]):
     """torch's loader, with its arguments and its batches, but with another way from the workers to the trainer.
 
-    Batches arrive as plain tensors with no descriptor or shared memory behind them, so the loop may keep any number.
+    Batches arrive as plain, private tensors, and the loop may keep any number without running out of anything.
     Over a filled `CachedDataset` with no transform and the default collation, they are read with no worker at all.
     """
 

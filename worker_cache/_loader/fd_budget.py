@@ -19,6 +19,7 @@ from worker_cache._torch import loaders, tensors
 from worker_cache._torch.datasets import unwrap_subsets
 from worker_cache._transport import descriptors
 from worker_cache._transport.collate import ArenaCollate
+from worker_cache._transport.inbox import MOST_KEPT_SLOTS
 from worker_cache._transport.workers import Workers
 
 
@@ -57,7 +58,9 @@ def fd_budget(loader: DataLoader[Any]) -> FdBudget:
     current = torch.multiprocessing.get_sharing_strategy()
     storages = _storages_in_a_batch(loader) if workers and not in_arena and current != "file_system" else 0
     # The parent holds every batch in flight and the one in use. A worker holds its own until they are fetched.
-    needed = fixed + max(storages * (workers * depth + 1), depth + 1 if workers and in_arena else 0)
+    needed = fixed + max(
+        storages * (workers * depth + 1), max(depth + 1, MOST_KEPT_SLOTS) if workers and in_arena else 0
+    )
     already, limit = limits.open_files(), limits.file_limits()[0]
     room = limit - already - needed
     if already + fixed > limit:

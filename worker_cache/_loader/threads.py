@@ -72,9 +72,9 @@ class Threads:
 
     def _read_ahead(self) -> None:
         upcoming = self._order.upcoming(self._depth)
-        if self._depth and (self._pace.seconds > self._quick_seconds or self._device is not None):
+        if self._pace.seconds > self._quick_seconds or self._device is not None:
             taken = self._order.taken
-            for ahead in range(len(upcoming)):
+            for ahead in range(min(len(upcoming), self._depth)):
                 if taken + ahead not in self._futures:
                     self._futures[taken + ahead] = self._threads().submit(self._make, self._order.task(ahead))
 

@@ -13,17 +13,17 @@ from numpy.typing import NDArray
 from worker_cache._records.rows import Numbers
 from worker_cache._records.shared_state import SharedState
 
-#: The columns. The layout is a digest, or 0 for a compressed record. The last is a digest of a record that may move
-#: while it is read, and so has to be copied and compared. It is 0 for a record that stays where it is.
-OFFSET, LENGTH, LAYOUT, DIGEST = range(4)
-
 _WEIGHTS = np.array([0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB, 0x2545F4914F6CDD1D, 1], np.int64)
 #: Beyond the most, samples share rows, and are checksummed again when another has taken their row.
 _FEWEST_ROWS, _MOST_ROWS = 1 << 16, 1 << 26
 
 
 class CheckedRecords:
-    """A record is named by the number of its cache and a number for its key. Rows take memory once they are used."""
+    """A record is named by the number of its cache and a number for its key. Rows take memory once they are used.
+
+    A row has the record's offset and length, a digest of its layout, a digest of its bytes if it may move while it
+    is read or else 0, and the last word.
+    """
 
     def __init__(self, shared: SharedState, lengths: list[int]) -> None:
         self._first_rows = np.cumsum([0, *lengths])
@@ -37,7 +37,7 @@ class CheckedRecords:
 
     def look_up(self, caches: Numbers | int, keys: Numbers, tags: Numbers) -> tuple[Numbers, NDArray[np.bool_]]:
         """A row for each record, and whether the row is true. `tags` has one for the data file of each cache."""
-        rows = self._table[self._slots(caches, keys)]
+        rows = self._table.take(self._slots(caches, keys), axis=0)
         return rows, rows.dot(_WEIGHTS) == keys + tags[caches]
 
     def add(self, cache: int, keys: Numbers, tag: int, columns: list[tuple[int, int, int, int]]) -> None:

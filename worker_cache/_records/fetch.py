@@ -14,12 +14,11 @@ from xxhash import xxh3_64_intdigest
 
 from worker_cache._codec.arrays import Bytes
 from worker_cache._errors import DamageError
-from worker_cache._records import checked
 from worker_cache._records.checked import CheckedRecords
 from worker_cache._records.disk import record
 from worker_cache._records.disk.folder import Folder
 from worker_cache._records.disk.record import Record
-from worker_cache._records.found import Block, Found
+from worker_cache._records.found import COMPRESSED, Block, Found, layout_digest
 from worker_cache._records.location import FAULTS, Location
 from worker_cache._records.mapped_files import MappedFile, MappedFiles, Span
 from worker_cache._records.rows import Numbers, Rows, as_list, dense_limit
@@ -30,7 +29,6 @@ T = TypeVar("T")
 
 #: Below this, copying a record costs no more than the page faults of mapping it.
 LARGE_RECORD = 2 << 20
-#: A batch of so few records and bytes is copied and checksummed in less time than it takes to look it up.
 _FEW_RECORDS, _FEW_BYTES = 8, 512 << 10
 
 
@@ -70,19 +68,37 @@ class Records:
         self.look_again, self.unmap = self._files.look_again, self._files.unmap
         #: Whether the last batch had to come from the disk, and not from the page cache.
         self.is_cold = True
-        #: The length of the longest record that has been seen.
-        self._longest: int | None = None
+        #: The length of the longest record that has been seen, or 0.
+        self._longest = 0
 
     @functools.cached_property
     def _checked(self) -> CheckedRecords:
         lengths = [dense_limit(each.manifest.length) for each in self._locations]
         return CheckedRecords(self._locations[0].shared, lengths)
 
+    def are_quicker_to_copy(self, count: int) -> bool:
+        """Whether so many records are copied and checksummed in less time than it takes to look them up."""
+        return count < _FEW_RECORDS and count * (self._longest or _FEW_BYTES) < _FEW_BYTES
+
+    def copy_of(self, folder: Folder, key: Key) -> Record | None:
+        """One record, with none of the work for a batch. Whatever is wrong with it is left for a second look."""
+        try:
+            (raw,) = folder.store.read((key,))
+        except FAULTS as error:
+            self._locations[0].report(error)
+            return None
+        try:
+            found = None if raw is None else record.parse(raw, key, folder.seed)
+        except DamageError:
+            return None
+        if found is not None and found.size > self._longest:
+            self._longest = found.size
+        return found
+
     def fetch(self, rows: Rows, generations: list[Hashable]) -> Found:
         """`generations` has, for each cache, that of the folder which may be read, or None."""
-        count = len(rows.keys)
-        if count < _FEW_RECORDS and count * (self._longest or _FEW_BYTES) < _FEW_BYTES:
-            return self._with_copies(Found(rows, None, list(range(count))), generations)
+        if self.are_quicker_to_copy(len(rows.keys)):
+            return self._with_copies(Found(rows, None, list(range(len(rows.keys)))), generations)
         # Asking costs a system call for each record, so it is done only while reads really reach the disk.
         if self.is_cold:
             self.read_ahead(rows)
@@ -153,7 +169,7 @@ class Records:
                 if isinstance(copied, Record):
                     found.put(place, copied)
                     still_missing.remove(place)
-                    self._longest = max(self._longest or 1, copied.size)
+                    self._longest = max(self._longest, copied.size, 1)
 
         self._for_each_cache(found.rows, found.missing, generations, copy)
         found.missing = sorted(still_missing)
@@ -166,17 +182,17 @@ class Records:
             return Found(rows, None, list(range(len(rows.keys))))
         numbers = _numbers(rows.keys)
         table, is_checked = self._checked.look_up(rows.caches, numbers, span.tags)
-        if np.count_nonzero(is_checked) < len(numbers):
+        is_whole = np.count_nonzero(is_checked) == len(numbers)
+        if not is_whole:
             self._check(rows, np.flatnonzero(~is_checked).tolist(), span, generations)
             table, is_checked = self._checked.look_up(rows.caches, numbers, span.tags)
             table[~is_checked] = 0
-        offsets, lengths = table[:, checked.OFFSET], table[:, checked.LENGTH]
-        block = Block(span.data, offsets + span.starts[rows.caches], lengths, offsets, table[:, checked.LAYOUT])
-        if np.count_nonzero(table[:, checked.DIGEST]):
-            block = _with_movable_records_copied(block, table[:, checked.DIGEST])
-        if len(numbers) < _FEW_RECORDS or self._longest is None:
-            self._longest = max(self._longest or 0, int(lengths.max())) or None
-        is_whole = np.count_nonzero(lengths) == len(numbers)
+        offsets, lengths, layouts, digests, _ = table.T
+        block = Block(span.data, offsets + span.starts[rows.caches], lengths, offsets, layouts)
+        if span.has_movable_records and np.count_nonzero(digests):
+            block, is_whole = _with_movable_records_copied(block, digests), False
+        if len(numbers) < _FEW_RECORDS:
+            self._longest = max(self._longest, int(lengths.max()))
         return Found(rows, block, [] if is_whole else np.flatnonzero(lengths == 0).tolist())
 
     def _mapped(self, rows: Rows, generations: list[Hashable]) -> Span:
@@ -228,7 +244,7 @@ def _whole(folder: Folder, file: MappedFile, keys: list[Key]) -> dict[Key, tuple
             folder.store.data.will_need(offset, length)  # a cold mapping would be read a page at a time
         with contextlib.suppress(DamageError):
             found = record.parse(raw, key, folder.seed)
-            layout = 0 if found.method else xxh3_64_intdigest(found.layout)
+            layout = COMPRESSED if found.method else layout_digest(found.layout)
             rows[key] = offset, len(raw), layout, xxh3_64_intdigest(raw) if may_move else 0
     return rows
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from worker_cache._codec.arrays import Bytes
 from worker_cache._codec.columns import Bodies
@@ -14,6 +16,9 @@ from worker_cache._records.disk import record
 from worker_cache._records.disk.record import Record
 from worker_cache._records.rows import Numbers, Rows, as_list
 from worker_cache._records.stores.protocol import Key
+
+#: Stands for the layout of a compressed record, whose body is not where the record is.
+COMPRESSED = 0
 
 
 class Block(NamedTuple):
@@ -24,17 +29,18 @@ class Block(NamedTuple):
     lengths: Numbers
     #: Where each record is in its file.
     offsets: Numbers
-    #: A digest of each record's layout, or 0 if it is compressed.
+    #: The `layout_digest` of each record.
     layouts: Numbers
 
 
-class Alike(NamedTuple):
-    """Records of one layout. They may lie in a mapped file, so whatever is built from them must be a copy."""
+class BatchBodies(NamedTuple):
+    """The bodies of a whole batch. They may lie in a mapped file, so whatever is built from them must be a copy."""
 
-    layout: bytes
     bodies: Bodies
-    #: A body of this layout.
-    example: memoryview
+    #: A digest of each one's layout, or only one if they all have the same.
+    layouts: list[int]
+    #: Gives the record at a place, to show what its layout is.
+    record_at: Callable[[int], Record | None]
 
 
 class Found:
@@ -58,6 +64,10 @@ class Found:
         self._records[place] = None
         self.missing.append(place)
 
+    @property
+    def is_all_in_block(self) -> bool:
+        return self.block is not None and not self._records and not self.missing
+
     def is_in_block(self, place: int) -> bool:
         return self.block is not None and place not in self._records
 
@@ -70,26 +80,37 @@ class Found:
             records[place] = found
         return records
 
-    def alike(self) -> Alike | None:
-        """None unless every place has a record, and all have one layout."""
+    def record_at(self, place: int) -> Record | None:
+        if self.block is None or place in self._records:
+            return self._records.get(place)
+        extent = self.block.starts.item(place), self.block.lengths.item(place)
+        return _record_in(self.block.data.data, *extent, *self.rows.keys_at([place]))
+
+    def bodies(self) -> BatchBodies | None:
+        """None unless every place has a record."""
         if self.missing:
             return None
         block, keys = self.block, self.rows.keys
         # A named key has to be compared with the one in its record.
         is_dense = isinstance(keys, np.ndarray) or bytes not in map(type, keys)
-        if block is not None and is_dense and not self._records and block.layouts.item(0):
-            first = _record_in(block.data.data, block.starts.item(0), block.lengths.item(0), *self.rows.keys_at([0]))
-            if first is None or np.count_nonzero(block.layouts != block.layouts.item(0)):
-                return None
-            return Alike(first.layout, Bodies(block.data, block.starts, block.lengths), first.stored)
+        if block is not None and is_dense and not self._records:
+            first = block.layouts.item(0)
+            layouts = block.layouts.tolist() if np.count_nonzero(block.layouts != first) else [first]
+            if COMPRESSED not in layouts:
+                return BatchBodies(Bodies(block.data, block.starts, block.lengths), layouts, self.record_at)
         records = [each for each in self.records() if each is not None]
-        if len(records) < len(self.rows.keys) or len({each.layout for each in records}) != 1:
+        if len(records) < len(keys):
             return None
         try:
-            bodies = [each.body() for each in records]
+            bodies = Bodies.of([each.body() for each in records])
         except CacheError:  # the package for its compression is missing, or it does not decompress
             return None
-        return Alike(records[0].layout, Bodies.of(bodies), bodies[0])
+        layouts = [layout_digest(each.layout) for each in records]
+        return BatchBodies(bodies, layouts if len(set(layouts)) > 1 else layouts[:1], self.record_at)
+
+
+def layout_digest(layout: bytes) -> int:
+    return xxh3_64_intdigest(layout) >> 1 | 1
 
 
 def _record_in(data: memoryview, start: int, length: int, key: Key) -> Record | None:

@@ -215,7 +215,7 @@ class Location:
         folder = self.open(self.path_of(variant))
         folder.touch()
         self._opened_paths[variant] = folder.path
-        self.opened = folder
+        self.opened, self.settled = folder, None
         return folder
 
     def let_go(self) -> None:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Hashable, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -26,12 +25,13 @@ _SMALL_MAPPINGS, _RECORDS_FOR_EACH_MAPPING = 8 << 30, 8192
 
 
 class MappedFile(NamedTuple):
-    path: Path
+    path: str
     generation: Hashable
     revision: Hashable
     data: Bytes
     #: Stands for this revision of this cache's file, in every process. It is never 0.
     tag: int
+    has_movable_records: bool
 
 
 class Span(NamedTuple):
@@ -42,6 +42,7 @@ class Span(NamedTuple):
     #: For each cache, where its file starts in `data`, and its tag. The tag of a file that is not mapped fits no row.
     starts: Numbers
     tags: Numbers
+    has_movable_records: bool
 
 
 class MappedFiles:
@@ -89,10 +90,9 @@ class MappedFiles:
         if revision is not None and stat.st_size:
             tag = xxh3_64_intdigest(ascii((revision, folder.generation)).encode(), folder.seed) >> 1 | 1
             data = mappings.map_for_reading(file, stat.st_size)
-            self._files = {
-                **self._files,
-                cache: MappedFile(folder.store.data_path, folder.generation, revision, data, tag),
-            }
+            may_move = folder.store.shortest_fixed_record() > 0
+            mapped = MappedFile(folder.store.data_path, folder.generation, revision, data, tag, may_move)
+            self._files = {**self._files, cache: mapped}
 
     def span(self) -> Span:
         mapped, span = self._files, self._span
@@ -106,4 +106,4 @@ def _span_of(mapped: Mapping[int, MappedFile], count: int) -> Span:
     starts, tags = np.zeros(count, np.int64), np.full(count, -0x5851F42D4C957F2D)
     data, starts[caches] = mappings.span_of([each.data for each in mapped.values()])
     tags[caches] = [each.tag for each in mapped.values()]
-    return Span(mapped, data, starts, tags)
+    return Span(mapped, data, starts, tags, any(each.has_movable_records for each in mapped.values()))

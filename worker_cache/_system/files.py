@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import time
 import weakref
@@ -35,15 +36,21 @@ class File:
     def stat(self) -> os.stat_result:
         return os.fstat(self.fd)
 
-    def is_at(self, path: Path) -> bool:
+    def is_at(self, path: str) -> bool:
         """False once the file has been deleted or replaced.
 
         The count of links would not tell on NFS, which renames a file that is deleted while open.
         """
         try:
-            return os.path.samestat(os.fstat(self.fd), os.stat(path))
+            there = os.stat(path)
+            return (there.st_ino, there.st_dev) == self._inode
         except OSError:
             return False
+
+    @functools.cached_property
+    def _inode(self) -> tuple[int, int]:
+        stat = self.stat()
+        return stat.st_ino, stat.st_dev
 
     def next_data(self, offset: int) -> int | None:
         """The first offset from here on that is not in a hole. None if there is none."""
@@ -108,7 +115,7 @@ def revision(stat: os.stat_result) -> Hashable:
     return (stat.st_ino, stat.st_size, stat.st_ctime_ns) if abs(time.time_ns() - stat.st_ctime_ns) > tick else None
 
 
-def revision_at(path: Path) -> Hashable:
+def revision_at(path: str) -> Hashable:
     try:
         return revision(os.stat(path))
     except OSError:

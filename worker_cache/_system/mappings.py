@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from worker_cache._system import libc
 from worker_cache._system.files import File
 
-_PUNCH_HOLE = 3
+_PUNCH_HOLE, _MAP_FIXED = 3, 0x10
 
 
 class _Mapping:
@@ -43,6 +43,12 @@ def map_shared(file: File, size: int) -> NDArray[np.uint8]:
     mapping = _Mapping(address, size, only_in=os.getpid())
     libc.call("madvise", address, size, mmap.MADV_DONTFORK)
     return np.asarray(mapping)
+
+
+def make_private(file: File, memory: NDArray[np.uint8]) -> None:
+    """Put a copy-on-write mapping of the same file in the place of one from `map_shared`, in one step."""
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    libc.call("mmap", memory.ctypes.data, len(memory), access, flags, file.fd, 0)
 
 
 def map_inherited(file: File, offset: int, size: int) -> NDArray[np.uint8]:

@@ -1,34 +1,26 @@
-"""A few reusable slots of shared memory that a worker owns, and the parent copies batches out of.
-
-What the loop keeps is a plain copy, so the parent holds no descriptor for it, and at most one mapping for each slot.
-"""
+"""A few reusable slots of shared memory that a worker owns, and makes its batches in."""
 
 from __future__ import annotations
 
-import pickle
 import secrets
-import weakref
-from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from worker_cache._codec.arrays import Bytes
-from worker_cache._errors import LoaderError
 from worker_cache._system import memfiles
-from worker_cache._system.buffers import BufferPool
 from worker_cache._system.mappings import map_shared
 
 Extent = tuple[int, int]
 
-#: torch keeps `prefetch_factor` batches of a worker in flight, so more slots than this are rarely of use.
+#: torch keeps `prefetch_factor` batches of a worker in flight, and the loop a few more. More slots are rarely of use.
 MOST_SLOTS = 8
 _ALIGNMENT = 64
-_MOST_IDLE_BUFFERS = 4
+#: The states of a slot. One is given up when the trainer keeps its memory for good.
+FREE, BUSY, GIVEN_UP = range(3)
 
 
 class Slot:
-    """Byte 0 is the busy flag: the worker sets it when it sends, and the parent clears it when it has copied."""
+    """Byte 0 is its state: the worker sets BUSY when it sends a batch, and the parent answers with another."""
 
     def __init__(self) -> None:
         self._file, self.address = memfiles.create(f"batch-{secrets.token_hex(8)}")
@@ -38,8 +30,8 @@ class Slot:
         self._handed_out: dict[tuple[int, int], int] = {}
 
     @property
-    def busy(self) -> bool:
-        return bool(self._memory[0])
+    def state(self) -> int:
+        return int(self._memory[0])
 
     def _grow(self, size: int) -> None:
         # Views of the old mapping stay good: it shows the same file.
@@ -78,7 +70,7 @@ class Slot:
         return start, len(array)
 
     def seal(self) -> None:
-        self._memory[0] = 1
+        self._memory[0] = BUSY
 
 
 class Arena:
@@ -88,7 +80,8 @@ class Arena:
 
     def free_slot(self) -> Slot | None:
         """An empty slot, or None if the batch has to travel by value. This never waits."""
-        slot = next((slot for slot in self._slots if not slot.busy), None)
+        self._slots = [slot for slot in self._slots if slot.state != GIVEN_UP]
+        slot = next((slot for slot in self._slots if slot.state == FREE), None)
         if slot is None and self._usable and len(self._slots) < MOST_SLOTS:
             try:
                 self._slots.append(slot := Slot())
@@ -97,47 +90,3 @@ class Arena:
         if slot is not None:
             slot.reset()
         return slot
-
-
-class Inbox:
-    """What the parent keeps for the workers of one loader, by their process ids, until it is dropped."""
-
-    def __init__(self, workers: Iterable[int]) -> None:
-        #: Slots stay mapped, which halves the cost of the copy.
-        self.slots: dict[memfiles.Address, Bytes] = {}
-        self.memory = BufferPool(_MOST_IDLE_BUFFERS)
-        #: The workers from which no batch has come yet.
-        self.awaited = set(workers)
-        _inboxes.update(dict.fromkeys(self.awaited, self))
-
-
-_inboxes: weakref.WeakValueDictionary[int, Inbox] = weakref.WeakValueDictionary()
-
-
-def _note_arrival(worker: int) -> Inbox:
-    """A worker of another framework's loader has no inbox, and gets one that lasts for this batch."""
-    inbox = _inboxes.get(worker) or Inbox([worker])
-    inbox.awaited.discard(worker)
-    return inbox
-
-
-def receive_by_value(worker: int, stream: bytes, buffers: list[bytearray]) -> Any:
-    _note_arrival(worker)
-    return pickle.loads(stream, buffers=buffers)
-
-
-def receive(worker: int, address: memfiles.Address, extents: list[Extent]) -> Any:
-    """Copy a batch out of a worker's slot, and free the slot. The first extent is the pickle."""
-    inbox = _note_arrival(worker)
-    memory = inbox.slots.get(address)
-    if memory is None or len(memory) < max(map(sum, extents)):
-        try:
-            file = address.open()
-            memory = inbox.slots[address] = map_shared(file, file.size())
-        except OSError as error:
-            raise LoaderError(f"cannot open a batch of DataLoader worker {worker}: {error}") from error
-    parts = [inbox.memory.take(size) for _, size in extents]
-    for part, (start, size) in zip(parts, extents, strict=True):
-        part[:] = memory[start : start + size]
-    memory[0] = 0
-    return pickle.loads(parts[0].data, buffers=parts[1:])

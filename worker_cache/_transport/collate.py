@@ -21,7 +21,7 @@ from worker_cache._errors import LoaderError
 from worker_cache._system import processes
 from worker_cache._system.allocator import keep_freed_memory
 from worker_cache._torch import loaders
-from worker_cache._transport import arena, sharing
+from worker_cache._transport import arena, inbox, sharing
 
 #: Below this many bytes, the queue's pipe is the faster way.
 _SMALL = 16 << 10
@@ -150,5 +150,5 @@ def _pack(batch: Any, slot: arena.Slot | None) -> Parcel:
         with contextlib.suppress(OSError):
             extents = [slot.place(part) for part in parts]
             slot.seal()
-            return Parcel(arena.receive, os.getpid(), slot.address, extents)
-    return Parcel(arena.receive_by_value, os.getpid(), bytes(stream), list(map(bytearray, buffers)))
+            return Parcel(inbox.receive, os.getpid(), slot.address, extents)
+    return Parcel(inbox.receive_by_value, os.getpid(), bytes(stream), list(map(bytearray, buffers)))

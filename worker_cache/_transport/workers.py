@@ -17,9 +17,9 @@ from worker_cache._system.offsets import separate_offsets
 from worker_cache._system.semaphores import unlink_semaphores
 from worker_cache._torch import loaders
 from worker_cache._transport import failures
-from worker_cache._transport.arena import Inbox
 from worker_cache._transport.collate import Sender, prepare_worker
 from worker_cache._transport.descriptors import ensure_room_for
+from worker_cache._transport.inbox import Inbox
 
 
 class StandIn:
@@ -99,6 +99,8 @@ class Workers:
     def close(self) -> None:
         loaders.shut_down(self._batches)
         loaders.keep_iterator(self._loader, None)
+        if self._inbox is not None:
+            self._inbox.close()
         self._batches, self._processes, self._inbox = iter(()), [], None
 
 

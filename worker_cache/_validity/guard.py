@@ -19,6 +19,7 @@ from worker_cache._errors import CacheWarning, StaleCacheWarning
 from worker_cache._records.disk.folder import FIRST_ENTRY_LOCK, Folder
 from worker_cache._records.disk.record import Record
 from worker_cache._records.location import FAULTS, Location
+from worker_cache._records.shared_state import Facts
 from worker_cache._records.stores.protocol import Key
 from worker_cache._system import processes
 from worker_cache._system.calls import Calls
@@ -76,6 +77,12 @@ class Guard:
         check is made, and the answer is what is known so far.
         """
         state = source.watch.state(keys)
+        # The last answer holds while the dataset, the run's facts and the folder are the same, in the same process.
+        settled: tuple[Facts, int, Access] | None = self._location.settled
+        if settled is not None:
+            facts, pid, last = settled
+            if last.state is state and facts is self._shared.facts and pid == os.getpid() and last.folder.store.alive():
+                return last
         access, step = self._assess(source, state, settle)
         if step is not Step.COMPARE or not may_decode or threading.get_ident() in self._comparisons.threads():
             return access
@@ -115,11 +122,7 @@ class Guard:
             return True
 
     def _assess(self, source: Source, state: State, must_settle: bool) -> tuple[Access | None, Step]:
-        settled: tuple[int, Access] | None = self._location.settled
-        if settled is not None:
-            pid, access = settled
-            if access.state is state and access.folder is self._location.folder(state.changes) and pid == os.getpid():
-                return access, Step.READ_AND_WRITE if access.may_write else Step.READ
+        facts = self._shared.facts
         has_own_folder = self._location.claim(state)
         folder = self._location.folder(state.changes) if has_own_folder else None
         if has_own_folder and folder is None:
@@ -144,7 +147,7 @@ class Guard:
         may_write = step is not Step.READ and not situation.is_read_only
         access = Access(folder, state, verdict if situation.can_compare else Verdict.SETTLED, writer, may_write)
         if access.verdict is Verdict.SETTLED and folder is self._location.opened:
-            self._location.settled = (os.getpid(), access)
+            self._location.settled = (facts, os.getpid(), access)
         return access, step
 
     def _explain(self, source: Source, state: State, reason: Reason | None) -> None:

@@ -90,7 +90,7 @@ class LmdbStore(ForkAware):
         """Without `locks` the store is read-only. A file with `checked_inode` has had its tree checked in this run."""
         super().__init__()
         self._folder, self._locks = folder, locks
-        self.data_path = folder / "data.mdb"
+        self.data_path = str(folder / "data.mdb")
         self._env: Any = None
         #: Known from the first transaction on.
         self._page_size = max(lmdb_pages.PAGE_SIZES)

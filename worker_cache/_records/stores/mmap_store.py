@@ -20,6 +20,7 @@ FILES = ("index", "keys", "data")
 
 #: For a batch of small records a system call each would cost more than the copy, so those come from the map.
 _BATCH, _SMALL = 16, 16 << 10
+_SMALL_ALONE = 1 << 20
 #: A larger file is read with system calls, because each record would cost a page fault, which is more.
 _MAPPED_FILE = 1 << 30
 
@@ -32,7 +33,7 @@ class MmapStore(ForkAware):
         super().__init__()
         index, keys, self.data = (File.open(folder / name, writable=locks is not None) for name in FILES)
         self._dense, self._named = DenseTable(index), NamedTable(keys)
-        self._locks, self.data_path = locks, folder / "data"
+        self._locks, self.data_path = locks, str(folder / "data")
         self._appender: File | None = None
         self._closed = False
         self._mapped: NDArray[np.uint8] = np.empty(0, np.uint8)
@@ -50,10 +51,12 @@ class MmapStore(ForkAware):
         return 0
 
     def read(self, keys: Sequence[Key]) -> list[memoryview | None]:
-        extents = self.locate(keys)
         # One small record is read without asking for the file's size, which would double its cost.
-        if len(keys) == 1 and (extents[0] is None or (extents[0][1] < _SMALL and extents[0][0] < 1 << 62)):
-            return [extents[0] and self._read(*extents[0])]
+        if len(keys) == 1 and type(key := keys[0]) is int:
+            extent = self._dense.get(key)
+            if extent is None or (extent[1] < _SMALL_ALONE and extent[0] < 1 << 62):
+                return [extent and self._read(*extent)]
+        extents = self.locate(keys)
         size = self.data.size()
         # An extent outside the file becomes an empty record, which fails its checksum as any other damage does.
         extents = [(0, 0) if e and (e[0] + e[1] > size or e[1] > MAX_RECORD) else e for e in extents]

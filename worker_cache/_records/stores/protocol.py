@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -32,7 +31,7 @@ class Store(Protocol):
 
     #: The file that holds the records.
     data: File
-    data_path: Path
+    data_path: str
 
     def read(self, keys: Sequence[Key]) -> list[memoryview | None]:
         """A private, writable copy of each key's newest record, or None."""
