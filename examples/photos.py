@@ -1,4 +1,4 @@
-"""Time epochs of the standard ImageNet recipe: with no cache, filling one, warm, and with fuse=True.
+"""Time epochs of the standard ImageNet recipe: with no cache, filling one, and with all or half of the data stored.
 
 Run it from the root of the repository:
 
@@ -8,9 +8,11 @@ Run it from the root of the repository:
 from __future__ import annotations
 
 import argparse
+import contextlib
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -19,7 +21,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from benchmarks.photos import cut_like_imagenet
-from worker_cache import CachedDataset, CacheError, DataLoader
+from worker_cache import CachedDataset, CacheError, CacheFullWarning, DataLoader
 
 PHOTOS, BATCH_SIZE, WORKERS = 768, 64, 2
 RECIPE = transforms.Compose(
@@ -55,18 +57,34 @@ def drop_bad_files(photos: ImageFolder, cache_dir: Path) -> None:
     photos.samples = [sample for index, sample in enumerate(photos.samples) if index not in failed]
 
 
-def compare(photos: ImageFolder, cache_dir: Path) -> None:
+def compare(photos: ImageFolder, scratch: Path) -> None:
     print(f"{len(photos)} images, the ImageNet recipe, batches of {BATCH_SIZE}, {WORKERS} workers\n")
-    with CachedDataset(photos, cache_dir) as cached, CachedDataset(photos, cache_dir, fuse=True) as fused:
-        plain = loader_for(torch.utils.data.DataLoader, photos)
-        warm, fast = loader_for(DataLoader, cached), loader_for(DataLoader, fused)
-        print(f"{'epoch':<10}{'seconds':>9}{'samples/s':>12}{'speed-up':>10}")
-        times = []
-        # A run's first epoch over a stored cache also checks it, so the fused epoch is shown twice.
-        for name, loader in (("uncached", plain), ("filling", warm), ("warm", warm), ("fused", fast), ("fused", fast)):
-            times.append(seconds := seconds_for(loader))
-            print(f"{name:<10}{seconds:>9.3f}{len(photos) / seconds:>12,.0f}{times[0] / seconds:>9.1f}x")
-        print(f"\n{fused.stats()}")
+    print(f"{'epoch':<24}{'seconds':>9}{'samples/s':>12}{'speed-up':>10}  route")
+    times = []
+
+    def show(name: str, loader: torch.utils.data.DataLoader) -> None:
+        times.append(seconds := seconds_for(loader))
+        route = loader.stats().route if isinstance(loader, DataLoader) else "torch's loader"
+        print(f"{name:<24}{seconds:>9.3f}{len(photos) / seconds:>12,.0f}{times[0] / seconds:>9.1f}x  {route}")
+
+    with contextlib.ExitStack() as stack:
+        fused = stack.enter_context(CachedDataset(photos, scratch / "whole", fuse=True))
+        loader = loader_for(DataLoader, fused)
+        show("no cache", loader_for(torch.utils.data.DataLoader, photos))
+        show("filling", loader)
+        show("all stored, checking", loader)  # a run checksums each record when it first serves it
+        show("all stored", loader)
+        stats = fused.stats()
+
+        half = stack.enter_context(CachedDataset(photos, scratch / "half", fuse=True, max_size=stats.size // 2))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", CacheFullWarning)
+            half.warm(progress=False)
+            show("half stored", loader_for(DataLoader, half))
+
+        cached = stack.enter_context(CachedDataset(photos, scratch / "whole"))
+        show("all stored, not fused", loader_for(DataLoader, cached))
+        print(f"\nwhole cache: {stats}\nhalf cache: {half.stats()}")
 
         some = range(min(len(photos), 2 * BATCH_SIZE))
         plain = loader_for(torch.utils.data.DataLoader, Subset(photos, some))
@@ -96,7 +114,7 @@ def main() -> None:
             drop_bad_files(photos, Path(scratch, "trial"))
         except CacheError as error:
             sys.exit(f"error: {error}")
-        compare(photos, Path(scratch, "cache"))
+        compare(photos, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -111,8 +111,15 @@ def test_satellite_chips_in_a_small_dev_shm(run):
 def test_photos(run):
     pytest.importorskip("skimage")
     out, _ = run(*PHOTOS)
-    assert epochs(out) == ["uncached", "filling", "warm", "fused", "fused"]
-    assert "1,536 hits, 0 misses" in out
+    assert re.findall(r"^(\w.*?) +[\d.]+ +[\d,]+ +[\d.]+x  (.*)$", out, re.MULTILINE) == [
+        ("no cache", "torch's loader"),
+        ("filling", "workers"),
+        ("all stored, checking", "fused"),
+        ("all stored", "fused"),
+        ("half stored", "workers"),
+        ("all stored, not fused", "workers"),
+    ]
+    assert "1,536 hits, 768 misses" in out and re.search(r"half cache: .*\((4[5-9]|5[0-4])% hits", out)
     assert claims(out) == ["warm batches equal uncached ones"]
 
 

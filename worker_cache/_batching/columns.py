@@ -24,6 +24,7 @@ from worker_cache._records.disk.record import Record
 from worker_cache._records.found import BatchBodies
 from worker_cache._source import placeholders
 from worker_cache._source.split import Stored
+from worker_cache._torch import loaders
 
 T = TypeVar("T")
 
@@ -47,12 +48,16 @@ class _Columns(NamedTuple):
 
 
 class ColumnCollator:
-    """Several threads may call it."""
+    """It is worth keeping, because it tries each layout once. Several threads may call it."""
 
     def __init__(self, *, as_worker: bool) -> None:
-        self._as_worker = as_worker
+        """`as_worker` says whose collation to match."""
+        self._as_worker, self._rules = as_worker, loaders.collate_rules()
         self._by_layout: dict[object, _Columns | None] = {}
         self._plans: dict[object, PixelPlan] = {}
+
+    def is_still_right(self, *, as_worker: bool) -> bool:
+        return (as_worker, loaders.collate_rules()) == (self._as_worker, self._rules)
 
     def collate(self, records: BatchBodies, fusion: Fusion | None, seed: int, allocate: Allocate) -> Any:
         """None for a batch that has to be made sample by sample."""

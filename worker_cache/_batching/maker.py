@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import default_collate
 
 from worker_cache._batching import seeds
@@ -49,11 +51,14 @@ class BatchMaker:
     """Threads, workers and the calling process all run this. Several threads may call `make_from_stored` at once."""
 
     def __init__(
-        self, caches: Caches, collate_fn: Callable[[list[Any]], Any] | None = None, *, as_worker: bool = False
+        self,
+        caches: Caches,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        columns: ColumnCollator | None = None,
     ) -> None:
-        """With no `collate_fn`, a batch is a list of samples. `as_worker` says whose default collation to match."""
+        """With no `collate_fn`, a batch is a list of samples. `columns` stands in for it if it is the default one."""
         self._collate_fn = collate_fn
-        self._columns = ColumnCollator(as_worker=as_worker) if collate_fn == default_collate else None
+        self._columns = columns if collate_fn is default_collate else None
         self._use(caches)
 
     def _use(self, caches: Caches) -> None:
@@ -84,14 +89,23 @@ class BatchMaker:
         for number, (view, generation) in enumerate(zip(self._views, generations, strict=True)):
             self._reader.admit_settled(number, view.part, generation)
 
-    def make_from_stored(self, task: Task, allocate: Allocate = None) -> Made:
-        """The same with none of the user's code, and so with no batch where that is needed. It counts no hits."""
+    def make_from_stored(self, tasks: Sequence[Task], allocate: Allocate = None) -> list[Made]:
+        """The same with none of the user's code, and so with no batch where that is needed. It counts no hits.
 
-        def build(found: Found) -> Made:
+        Several batches are fetched at once, because for small samples fetching takes as long as building.
+        """
+
+        def build_one(found: Found, task: Task) -> Made:
             made = None if found.missing else self._in_one_piece(found, self._views[0].fusion, task.seed or 0, allocate)
             return made or Made(None, found.rows, UsersWork.DECODING if found.missing else UsersWork.SINGLE_SAMPLES)
 
-        return self._reader.read(self._keys.rows(task.indices), build)
+        def build(found: Found) -> list[Made]:
+            if len(tasks) == 1:
+                return [build_one(found, tasks[0])]
+            bounds = itertools.pairwise(itertools.accumulate((len(task.indices) for task in tasks), initial=0))
+            return [build_one(found.between(*each), task) for each, task in zip(bounds, tasks, strict=True)]
+
+        return self._reader.read(self._keys.rows(_joined([task.indices for task in tasks])), build)
 
     def _admit(self, task: Task) -> tuple[Rows, list[CacheView]]:
         """The batch's rows, and the caches that they lie in, each of which has been asked whether it may be read."""
@@ -169,3 +183,10 @@ class BatchMaker:
     def _collated(self, samples: list[Any], found: Found) -> Made:
         batch = samples if self._collate_fn is None else self._collate_fn(samples)
         return Made(batch, found.rows, UsersWork.DECODING if found.samples else UsersWork.SINGLE_SAMPLES)
+
+
+def _joined(batches: list[Sequence[Any] | Numbers]) -> Sequence[Any] | Numbers:
+    """The batches of one epoch are all arrays, or all lists."""
+    if len(batches) == 1:
+        return batches[0]
+    return np.concatenate(batches) if isinstance(batches[0], np.ndarray) else list(itertools.chain(*batches))

@@ -14,7 +14,9 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from worker_cache._batching.caches import Caches, caches_of
+from worker_cache._batching.columns import ColumnCollator
 from worker_cache._batching.maker import BatchMaker, UsersWork
+from worker_cache._codec.arrays import Allocate
 from worker_cache._datasets.iterable import CachedIterableDataset
 from worker_cache._loader import epochs, obstacles, resuming, stream_resume
 from worker_cache._loader.approval import Approvals
@@ -35,6 +37,7 @@ class History:
     approvals: Approvals = dataclasses.field(default_factory=Approvals)
     pace: Pace = dataclasses.field(default_factory=Pace)
     memory: BufferPool | None = None
+    columns: ColumnCollator | None = None
     #: Those of the latest epoch.
     caches: Caches | None = None
     order: Order | None = None
@@ -150,10 +153,17 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
         if caches is not None and generations is not None:
             maker = self._new_maker(caches)
             maker.admit_settled(generations)
-            self._threads = Threads(loader, maker, self._order, self._history.pace, self._memory)
+            self._threads = Threads(loader, maker, self._order, self._history.pace, self._allocate(maker))
 
     def _new_maker(self, caches: Caches) -> BatchMaker:
-        return BatchMaker(caches, collate.unwrapped(self._loader.collate_fn), as_worker=self._loader.num_workers > 0)
+        history, as_worker = self._history, self._loader.num_workers > 0
+        if history.columns is None or not history.columns.is_still_right(as_worker=as_worker):
+            history.columns = ColumnCollator(as_worker=as_worker)
+        return BatchMaker(caches, collate.unwrapped(self._loader.collate_fn), history.columns)
+
+    def _allocate(self, maker: BatchMaker) -> Allocate:
+        """A gather is quickest into memory of its own, because it then is one call of NumPy."""
+        return self._memory.take if maker.caches.fuses else None
 
     def _leave_fast_route(self, work: UsersWork) -> None:
         self._meter.route = _slow_route(self._loader)
@@ -206,7 +216,7 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
         self._inline = self._new_maker(self._caches)
 
     def _next_inline(self, maker: BatchMaker) -> Any:
-        made = maker.make(self._order.take_task(), self._memory.take)
+        made = maker.make(self._order.take_task(), self._allocate(maker))
         if made.users_work is not None:
             self._leave_fast_route(made.users_work)
         return loaders.pinned(made.batch) if loaders.pins(self._loader) else made.batch

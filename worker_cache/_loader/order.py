@@ -27,6 +27,8 @@ from worker_cache._reflection import generators
 from worker_cache._reflection.generators import TORCH
 from worker_cache._torch.datasets import length_of
 
+_AS_THEY_ARE = contextlib.nullcontext()
+
 Indices = list[Any] | NDArray[np.int64]
 
 
@@ -101,7 +103,7 @@ class Order:
         return PrivateStates(name for states in resumed.generator_states.values() for name in states)
 
     def _with_own_generators(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self._private is None else self._private.in_use()
+        return _AS_THEY_ARE if self._private is None else self._private.in_use()
 
     def _new_epoch_seed(self) -> int:
         # All ranks must get the same, because a checkpoint holds only one rank's.
@@ -197,7 +199,7 @@ class Order:
 
     def take(self) -> Any:
         """Raises StopIteration at the end of the epoch."""
-        if not self.upcoming(1):
+        if not (self._drawn or self.upcoming(1)):
             raise StopIteration
         indices = self._drawn.popleft()
         self._on_their_way.append(indices)

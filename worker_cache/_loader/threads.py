@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -11,15 +12,19 @@ import torch
 from torch.utils.data import DataLoader
 
 from worker_cache._batching.maker import BatchMaker, Made, Task
+from worker_cache._codec.arrays import Allocate
 from worker_cache._loader.order import Order
 from worker_cache._system import processes
-from worker_cache._system.buffers import BufferPool
 from worker_cache._torch import loaders
 
 #: A batch that is made faster than this is not worth handing to a thread.
 _QUICK_SECONDS, _QUICK_FUSED_SECONDS = 8e-4, 3e-4
 #: More threads than this copy no faster. Fused steps are bound by the CPU, and get one for each worker.
 _MOST_THREADS = 4
+_JOB_SECONDS = 4e-3
+
+#: None stands for a batch that has raised an error.
+_Batches = Sequence[Made | None]
 
 
 @dataclasses.dataclass
@@ -36,7 +41,7 @@ class Threads:
     """
 
     def __init__(
-        self, loader: DataLoader[Any], maker: BatchMaker, order: Order, pace: Pace, memory: BufferPool
+        self, loader: DataLoader[Any], maker: BatchMaker, order: Order, pace: Pace, allocate: Allocate
     ) -> None:
         self._maker, self._order, self._pace = maker, order, pace
         self._depth = (loader.prefetch_factor or 0) * loader.num_workers
@@ -44,21 +49,23 @@ class Threads:
         fuses = maker.caches.views[0].fusion is not None
         self._quick_seconds = _QUICK_FUSED_SECONDS if fuses else _QUICK_SECONDS
         self._thread_count = loader.num_workers if fuses else min(loader.num_workers, _MOST_THREADS)
-        # A gather is quickest into memory of its own, because it then is one call that leaves the GIL to others.
-        self._allocate = memory.take if fuses else None
+        self._allocate = allocate
         self._pool: ThreadPoolExecutor | None = None
-        #: By their number in the epoch. A batch that has none is made when it is asked for.
-        self._futures: dict[int, Future[Made | None]] = {}
+        #: By its number in the epoch, the job of each upcoming batch that has one, and its place in that job.
+        self._jobs: dict[int, tuple[Future[_Batches] | _Batches, int]] = {}
         self._read_ahead()
 
     def next_batch(self) -> Made | None:
         """A batch that cannot be made here gives None, or says what it needs. Raises StopIteration at the end."""
-        if not self._order.upcoming(self._depth or 1):
+        upcoming, number = len(self._order.upcoming(self._depth or 1)), self._order.taken
+        if not upcoming:
             self.close()
             raise StopIteration
-        future = self._futures.pop(self._order.taken, None)
         try:
-            made = self._make(self._order.task()) if future is None else future.result()
+            if number not in self._jobs:
+                self._start_job(range(min(self._job_size(threads=1), upcoming)), on_a_thread=False)
+            job, place = self._jobs.pop(number)
+            made = (job.result() if isinstance(job, Future) else job)[place]
         except Exception:
             self._order.take()  # the epoch goes on after it
             raise
@@ -71,25 +78,40 @@ class Threads:
         return made
 
     def _read_ahead(self) -> None:
-        upcoming = self._order.upcoming(self._depth)
-        if self._pace.seconds > self._quick_seconds or self._device is not None:
-            taken = self._order.taken
-            for ahead in range(min(len(upcoming), self._depth)):
-                if taken + ahead not in self._futures:
-                    self._futures[taken + ahead] = self._threads().submit(self._make, self._order.task(ahead))
+        upcoming = len(self._order.upcoming(self._depth))
+        if not self._depth or (self._pace.seconds <= self._quick_seconds and self._device is None):
+            return
+        size, taken = self._job_size(self._thread_count), self._order.taken
+        first = max(self._jobs, default=taken - 1) + 1 - taken
+        # A job waits for all of its batches to be drawn, unless the sampler has ended.
+        last_start = upcoming - (size if upcoming == self._depth else 1)
+        for start in range(first, last_start + 1, size):
+            self._start_job(range(start, min(start + size, upcoming)), on_a_thread=True)
 
-    def _make(self, task: Task) -> Made | None:
+    def _job_size(self, threads: int) -> int:
+        """Short batches are made a few at a time, which spares most of the work that is not for their samples."""
+        fitting = int(_JOB_SECONDS / self._pace.seconds) if self._pace.seconds and self._device is None else 1
+        return max(min(fitting, self._depth // threads), 1)
+
+    def _start_job(self, batches: range, *, on_a_thread: bool) -> None:
+        """`batches` counts from the next one to be taken."""
+        tasks = list(map(self._order.task, batches))
+        job = self._threads().submit(self._make, tasks) if on_a_thread else self._make(tasks)
+        for place, ahead in enumerate(batches):
+            self._jobs[self._order.taken + ahead] = job, place
+
+    def _make(self, tasks: list[Task]) -> _Batches:
         start = time.perf_counter()
         try:
-            made = self._maker.make_from_stored(task, self._allocate)
+            batches = self._maker.make_from_stored(tasks, self._allocate)
         except Warning:
             raise
         except Exception:  # the next executor raises it, where torch would
-            return None
-        if made.users_work is None and self._device is not None:
-            made = made._replace(batch=loaders.pinned(made.batch))
-        self._pace.seconds += (time.perf_counter() - start - self._pace.seconds) / 4
-        return made
+            return [None] * len(tasks)
+        if self._device is not None:
+            batches = [made._replace(batch=loaders.pinned(made.batch)) for made in batches]
+        self._pace.seconds += ((time.perf_counter() - start) / len(tasks) - self._pace.seconds) / 4
+        return batches
 
     def _threads(self) -> ThreadPoolExecutor:
         if self._pool is None:
@@ -101,7 +123,7 @@ class Threads:
         if self._pool is not None:
             self._pool.shutdown(wait, cancel_futures=True)
             self._pool = None
-        self._futures.clear()
+        self._jobs.clear()
 
 
 def _use_device(device: int | None) -> None:

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from worker_cache._batching import seeds
 from worker_cache._batching.caches import Caches, caches_of
+from worker_cache._batching.columns import ColumnCollator
 from worker_cache._batching.maker import BatchMaker, Task
 from worker_cache._loader.order import Order
 from worker_cache._loader.read_ahead import ReadAhead
@@ -96,7 +97,7 @@ class _MakerInWorker(StandIn):
     def __getitems__(self, task: Task) -> Any:
         # Not earlier, because `worker_init_fn` may change the dataset.
         if self._maker is None and (caches := caches_of(self.dataset)) is not None:
-            self._maker = BatchMaker(caches, self._collate_fn, as_worker=True)
+            self._maker = BatchMaker(caches, self._collate_fn, ColumnCollator(as_worker=True))
         maker = self._maker
         if maker is None:
             return [self.dataset[index] for index in as_list(task.indices)]

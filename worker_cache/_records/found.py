@@ -57,6 +57,18 @@ class Found:
         self.samples: dict[int, Any] = {}
         self._records: dict[int, Record | None] = {}
 
+    def between(self, start: int, stop: int) -> Found:
+        """A range of the places, as a batch of its own."""
+        block = None
+        if self.block is not None:
+            data, starts, lengths, offsets, layouts = self.block
+            block = Block(data, starts[start:stop], lengths[start:stop], offsets[start:stop], layouts[start:stop])
+        part = Found(
+            self.rows.between(start, stop), block, [each - start for each in self.missing if start <= each < stop]
+        )
+        part._records = {place - start: found for place, found in self._records.items() if start <= place < stop}
+        return part
+
     def put(self, place: int, found: Record | None) -> None:
         self._records[place] = found
 

@@ -48,6 +48,10 @@ class Rows(NamedTuple):
             groups[caches[place]].append(place)
         return groups
 
+    def between(self, start: int, stop: int) -> Rows:
+        caches = self.caches if isinstance(self.caches, int) else self.caches[start:stop]
+        return Rows(caches, self.keys[start:stop], self.arguments[start:stop])
+
     def cache_at(self, place: int) -> int:
         return self.caches if isinstance(self.caches, int) else int(self.caches[place])
 

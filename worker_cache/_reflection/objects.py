@@ -15,11 +15,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from worker_cache._codec import images
 from worker_cache._codec.classes import attributes
 from worker_cache._compat import released
 from worker_cache._reflection import bytecode, origins
 
 SCALARS = (bool, int, float, complex, str, bytes, PurePath, enum.Enum, np.generic, range, slice, type, torch.dtype)
+
+
+def _is_scalar(cls: type) -> bool:
+    return cls is type(None) or issubclass(cls, SCALARS)
 
 
 def globals_used(function: types.FunctionType) -> dict[str, Any]:
@@ -33,7 +38,7 @@ def globals_used(function: types.FunctionType) -> dict[str, Any]:
 def members_of(value: Any, most_items: int | None = None) -> list[Any]:
     """The objects that are one step away, with up to `most_items` of a container's. No code of the value runs."""
     cls = type(value)
-    if value is None or issubclass(cls, (*SCALARS, types.ModuleType)):
+    if _is_scalar(cls) or issubclass(cls, types.ModuleType):
         return []
     if issubclass(cls, (dict, types.MappingProxyType)):
         return list(itertools.islice(dict.values(value) if issubclass(cls, dict) else value.values(), most_items))
@@ -55,8 +60,8 @@ def members_of(value: Any, most_items: int | None = None) -> list[Any]:
 
 
 def data_in(value: Any) -> list[Any]:
-    """The members of what a sample may hold. Functions and models are no data."""
-    return [] if callable(value) else members_of(value)
+    """The members of what a sample may hold. Functions and models are no data, and an image holds only itself."""
+    return [] if callable(value) or images.is_image(value) else members_of(value)
 
 
 def reachable(
@@ -67,7 +72,7 @@ def reachable(
     pending = collections.deque((root, 0) for root in roots)
     while pending:
         value, depth = pending.popleft()
-        if value is None or issubclass(type(value), SCALARS) or id(value) in seen:
+        if _is_scalar(type(value)) or id(value) in seen:
             continue
         seen[id(value)] = value
         yield value

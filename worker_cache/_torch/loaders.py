@@ -61,6 +61,11 @@ def pinned(batch: Any) -> Any:
     return next(iter(DataLoader([batch], batch_size=None, pin_memory=True, **options)))  # type: ignore[arg-type]
 
 
+def collate_rules() -> dict[Any, Rule]:
+    """A copy of the rules of `default_collate`, by type. Users can add to them."""
+    return dict(probes.COLLATE_RULES.value or {})
+
+
 def replace_stacking(make: Callable[[Rule], Rule]) -> None:
     """Have `default_collate` stack tensors with the rule that `make` returns for torch's own. A user's rule stays."""
     rules = probes.COLLATE_RULES.value
