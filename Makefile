@@ -27,7 +27,7 @@ lint: .venv-dev/ready
 	.venv-dev/bin/lint-imports
 
 soak: .venv-dev/ready
-	.venv-dev/bin/pytest -q -n 2 -m soak
+	.venv-dev/bin/pytest -q -n 2 -m "soak or hypothesis" --hypothesis-profile soak $(ARGS)
 
 # One after the other, even under -j: they must not share the machine.
 bench:

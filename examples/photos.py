@@ -23,7 +23,7 @@ from torchvision.datasets import ImageFolder
 from benchmarks.photos import cut_like_imagenet
 from worker_cache import CachedDataset, CacheError, CacheFullWarning, DataLoader
 
-PHOTOS, BATCH_SIZE, WORKERS = 768, 64, 2
+PHOTOS, BATCH_SIZE, WORKERS = 2048, 64, 2
 RECIPE = transforms.Compose(
     [
         transforms.RandomResizedCrop(224),

@@ -11,8 +11,9 @@ from worker_cache._records.disk import record
 from worker_cache._system import limits
 
 settings.register_profile(
-    "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "soak", max_examples=100, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("quick", settings.get_profile("soak"), max_examples=25)
 settings.load_profile("quick")
 
 # Importing albumentations would otherwise ask the network for a newer release.

@@ -5,12 +5,18 @@ import os
 
 import numpy as np
 import torch
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 Point = collections.namedtuple("Point", "x y")
 COMMON = [torch.uint8, torch.int16, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.complex64]
 shapes = npst.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=3)
+
+
+def examples(in_soak):
+    """`make soak` tries that many examples, and `make test` a quarter of them."""
+    return settings(max_examples=in_soak * settings.default.max_examples // 100)
 
 
 @st.composite

@@ -32,6 +32,8 @@ if multiprocessing.get_start_method(allow_none=True) is None and sys.version_inf
 
 ROOT = Path(__file__).parents[1]
 START_METHODS = ["fork", "spawn", "forkserver"]
+#: Both of the others pickle the dataset, so a test that starts many workers leaves the slower one to the soak.
+QUICK_START_METHODS = ["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.soak)]
 PRELOAD = ["pytest", "worker_cache._loader.data_loader"]
 TorchLoader = torch.utils.data.DataLoader
 LOADERS = [pytest.param(DataLoader, id="ours"), pytest.param(TorchLoader, id="torch")]

@@ -282,7 +282,7 @@ def run_sequences(count, number):
 
 
 def test_a_few_sequences():
-    run_sequences(60, 0)
+    run_sequences(20, 0)
 
 
 @pytest.mark.soak

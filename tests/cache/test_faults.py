@@ -120,10 +120,11 @@ def test_a_thousand_kinds_of_damage(tmp_path, backend, side):
     damage_at_random(tmp_path, backend, side, 1000)
 
 
-def test_each_bit_of_lmdbs_meta_pages(tmp_path):
+@pytest.mark.parametrize("step", [7, pytest.param(1, marks=pytest.mark.soak)])
+def test_each_bit_of_lmdbs_meta_pages(tmp_path, step):
     def run():
         filled(Images(4), tmp_path / "whole", backend="lmdb").close()
-        for offset in (*range(0, 152), *range(4096 + 40, 4096 + 152)):
+        for offset in (*range(0, 152), *range(4096 + 40, 4096 + 152))[::step]:
             copy = shutil.copytree(tmp_path / "whole", tmp_path / f"copy{offset}")
             flip(next(copy.glob("*/data.mdb")), offset, offset % 3)
             survives(copy, "lmdb", 8, 4)

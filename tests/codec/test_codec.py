@@ -11,11 +11,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 from PIL import Image
-from strategies import Point, arrays, file_names, rearranged, tensors
+from strategies import Point, arrays, examples, file_names, rearranged, tensors
 from support import Frame, Made, Tagged, assert_same, cache_warnings
 
 from worker_cache import CachedDataset, CacheError
@@ -92,7 +92,7 @@ samples = st.recursive(
 )
 
 
-@settings(max_examples=500)
+@examples(500)
 @given(samples)
 def test_any_sample_comes_back_exactly(sample):
     copy = round_trip(sample)

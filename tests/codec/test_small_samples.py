@@ -3,9 +3,9 @@
 import collections
 
 import numpy as np
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
-from strategies import Point, arrays, file_names, rearranged, tensors
+from strategies import Point, arrays, examples, file_names, rearranged, tensors
 from support import assert_same
 
 from worker_cache._codec import small_samples
@@ -35,7 +35,7 @@ samples = st.recursive(
 )
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(samples)
 def test_samples_split_from_columns_are_exact(sample):
     layout, chunks = serialize(sample)

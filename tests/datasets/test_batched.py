@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from support import LOADERS, START_METHODS, Tally, assert_as_uncached, cache_warnings, filled, image, python
+from support import LOADERS, QUICK_START_METHODS, Tally, assert_as_uncached, cache_warnings, filled, image, python
 from torch import nn
 from torchvision.transforms import v2
 
@@ -62,8 +62,8 @@ def test_warm_decodes_only_what_is_missing_in_batches_of_its_own_size(tally):
     assert batch_sizes(tally) == [20, 20]
 
 
-@pytest.mark.parametrize("method", START_METHODS)
-@pytest.mark.parametrize("options", [{}, {"transform": tuple}])
+@pytest.mark.parametrize("method", QUICK_START_METHODS)
+@pytest.mark.parametrize("options", [pytest.param({}, marks=pytest.mark.soak), {"transform": tuple}])
 def test_after_warming_in_this_process_no_worker_calls_the_model(method, options, tally, cache_dir):
     for _ in range(2):
         dataset = filled(Latents(tally), cache_dir, decode_batch=16, **options)

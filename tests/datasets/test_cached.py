@@ -73,7 +73,7 @@ SPAWNED = """
 """
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.soak)])
 def test_spawned_workers_reach_the_same_temporary_cache(tmp_path, method):
     assert python(tmp_path, SPAWNED, method).stdout.split() == ["24", "8", "8", "8"]
     assert not list(Path(os.environ["WORKER_CACHE_DIR"]).glob("*/*"))

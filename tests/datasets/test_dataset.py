@@ -10,7 +10,6 @@ import pytest
 import torch
 from support import (
     LOADERS,
-    START_METHODS,
     Child,
     Images,
     Made,
@@ -35,9 +34,11 @@ from worker_cache import CachedDataset, CacheError, DataLoader
     [
         {"num_workers": 0},
         {"num_workers": 2, "persistent_workers": True},
-        *({"num_workers": 2, "multiprocessing_context": method} for method in START_METHODS),
+        {"num_workers": 2, "multiprocessing_context": "fork"},
+        {"num_workers": 2, "multiprocessing_context": "forkserver"},
+        pytest.param({"num_workers": 2, "multiprocessing_context": "spawn"}, marks=pytest.mark.soak),
     ],
-    ids=["none", "persistent", *START_METHODS],
+    ids=["none", "persistent", "fork", "forkserver", "spawn"],
 )
 def test_three_epochs_decode_n_0_0(backend, tally, options):
     dataset = CachedDataset(Images(24, tally), backend=backend, spot_check=False)

@@ -28,8 +28,11 @@ class Shard:
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(("backend", "is_temporary", "count"), [("mmap", True, 1000), ("lmdb", False, 300)])
-def test_a_thousand_shards_fill_and_train_under_a_limit_of_256_files(backend, is_temporary, count, cache_dir):
+@pytest.mark.parametrize(
+    ("backend", "is_temporary", "count"),
+    [("mmap", True, 300), ("lmdb", False, 300), pytest.param("mmap", True, 1000, marks=pytest.mark.soak)],
+)
+def test_more_shards_than_the_limit_of_256_files_fill_and_train(backend, is_temporary, count, cache_dir):
     def run():
         limit_files(256)
         shards = [

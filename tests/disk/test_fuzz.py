@@ -8,9 +8,10 @@ import msgpack
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from strategies import examples
 from support import assert_same
 from xxhash import xxh3_64_intdigest
 
@@ -63,7 +64,7 @@ def test_any_edit_of_a_record_is_noticed(changes):
             read(raw)
 
 
-@settings(max_examples=1000)
+@examples(1000)
 @given(edits, st.sampled_from([None, "lz4", "zstd"]))
 def test_an_edited_record_with_a_good_checksum(changes, method):
     raw = edited(packed(method), [(-1 - place % 330, value) for place, value in changes])
@@ -77,7 +78,7 @@ def test_an_edited_record_with_a_good_checksum(changes, method):
             assert_same(sample, read(packed()))
 
 
-@settings(max_examples=1000)
+@examples(1000)
 @given(trees, st.binary(max_size=64))
 def test_any_layout(tree, body):
     with contextlib.suppress(CacheError):
@@ -117,7 +118,7 @@ def test_any_index(tmp_path_factory, pattern, repeats):
                 record.parse(raw, key, 0)
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(edits)
 def test_an_edited_manifest(tmp_path_factory, changes):
     folder = tmp_path_factory.getbasetemp()

@@ -11,8 +11,9 @@ import time
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from strategies import examples
 from support import (
     Images,
     Made,
@@ -112,7 +113,7 @@ def three_epochs(loader_class, dataset, arguments, own_generator):
     return seen, random_state(), generator and generator.get_state()
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(
     st.sampled_from(sorted({**GATHERED, **OTHER})),
     loader_arguments(),

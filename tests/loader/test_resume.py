@@ -9,8 +9,9 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from strategies import examples
 from support import Images, Made, Stream, assert_same, cache_warnings, filled, identity, python, seed_all
 from torch.utils.data import (
     BatchSampler,
@@ -95,7 +96,7 @@ def broken_run(make_loaders, stops, total):
     return batches
 
 
-@settings(max_examples=120)
+@examples(120)
 @given(
     st.sampled_from(sorted(SAMPLERS)),
     st.sampled_from(["gather", "fused", "transformed"]),
@@ -321,6 +322,7 @@ LIGHTNING = """
 """
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(400)
 def test_a_killed_lightning_run_of_two_ranks_goes_on_where_it_was(tmp_path):
     def run(log, fatal_step=-1, checkpoint=""):
@@ -346,7 +348,9 @@ def test_a_look_at_one_batch_does_not_move_the_saved_position():
     assert (loader.state_dict()["position"], loader.stats().batches) == (3, 3)
 
 
-@pytest.mark.parametrize(("step", "rest"), [(3, [3, 0, 1, 2, 3]), (4, [0, 1, 2, 3])])
+@pytest.mark.parametrize(
+    ("step", "rest"), [(3, [3, 0, 1, 2, 3]), pytest.param(4, [0, 1, 2, 3], marks=pytest.mark.soak)]
+)
 def test_lightning_with_a_limit_on_its_batches_loses_none(step, rest, tmp_path):
     source = """
         import sys, lightning, torch

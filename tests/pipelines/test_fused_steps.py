@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import timm.data.transforms as timms
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy import stats
+from strategies import examples
 from support import python
 from torchvision import transforms as v1
 from torchvision import tv_tensors
@@ -83,7 +84,7 @@ def normalize(library, image):
     return library.Normalize(MEAN[:channels], STD[:channels])
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(images(), st.tuples(sides, sides), filters, st.sampled_from(["never", "first", "last"]), st.integers(0, 999))
 def test_a_random_resized_crop_is_within_two_levels_for_the_same_box(case, size, filter, floats, seed):
     library, image = case
@@ -116,7 +117,7 @@ def steady_steps(draw, library):
     return (library.RandomHorizontalFlip if kind == 4 else library.RandomVerticalFlip)(p=draw(st.integers(0, 1)))
 
 
-@settings(max_examples=600)
+@examples(600)
 @given(images(), st.data())
 def test_any_sequence_of_steady_steps_is_within_two_levels_or_raises_as_torchvision_does(case, data):
     library, image = case
@@ -137,7 +138,7 @@ def test_any_sequence_of_steady_steps_is_within_two_levels_or_raises_as_torchvis
 paddings = st.integers(0, 9) | st.sampled_from([1, 2, 4]).flatmap(lambda n: st.tuples(*[st.integers(0, 9)] * n))
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(images(), st.tuples(sides, sides), paddings, st.sampled_from(structs.PADDING_MODES), st.data())
 def test_a_padded_crop_is_exact_for_the_same_offsets(case, size, padding, mode, data):
     library, image = case
@@ -203,7 +204,7 @@ def assert_one_distribution(ours, theirs):
     assert stats.ks_2samp(ours, theirs, method="asymp").pvalue > 1e-5
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(
     st.integers(8, 600),
     st.integers(8, 600),

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from support import python
 
 SCRIPT = """
@@ -51,6 +52,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.soak  # the test of release 0.2.0 opens such caches from a second process too
 def test_a_second_run_has_only_hits(photos, tmp_path):
     first, second = (json.loads(python(tmp_path, SCRIPT, photos, PYTHONHASHSEED=seed).stdout) for seed in "12")
     assert first == dict.fromkeys(first, 0) and second == dict.fromkeys(first, 12)

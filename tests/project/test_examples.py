@@ -52,6 +52,7 @@ def epochs(out):
     return re.findall(r"^(uncached|filling|cached|warm|fused)\b.* \d+\.\d+", out, re.MULTILINE)
 
 
+@pytest.mark.soak
 def test_video_tracking(run):
     pytest.importorskip("attrs")
     pytest.importorskip("av")
@@ -108,18 +109,26 @@ def test_satellite_chips_in_a_small_dev_shm(run):
     assert "batches of 72 MiB with a /dev/shm of 64 MiB" in out
 
 
+def rows(out):
+    return re.findall(r"^(\w.*?) +[\d.]+ +[\d,]+ +[\d.]+x  (.*)$", out, re.MULTILINE)
+
+
+ROUTES = {
+    "no cache": "torch's loader",
+    "filling": "workers",
+    "all stored, checking": "fused",
+    "all stored": "fused",
+    "half stored": "workers",
+    "all stored, not fused": "workers",
+}
+
+
+@pytest.mark.soak
 def test_photos(run):
     pytest.importorskip("skimage")
     out, _ = run(*PHOTOS)
-    assert re.findall(r"^(\w.*?) +[\d.]+ +[\d,]+ +[\d.]+x  (.*)$", out, re.MULTILINE) == [
-        ("no cache", "torch's loader"),
-        ("filling", "workers"),
-        ("all stored, checking", "fused"),
-        ("all stored", "fused"),
-        ("half stored", "workers"),
-        ("all stored, not fused", "workers"),
-    ]
-    assert "1,536 hits, 768 misses" in out and re.search(r"half cache: .*\((4[5-9]|5[0-4])% hits", out)
+    assert dict(rows(out)) == ROUTES
+    assert "4,096 hits, 2,048 misses" in out and re.search(r"half cache: .*\((4[5-9]|5[0-4])% hits", out)
     assert claims(out) == ["warm batches equal uncached ones"]
 
 
@@ -135,6 +144,7 @@ def test_photos_from_a_folder_of_mixed_images(run, tmp_path):
     out, _ = run(*PHOTOS, folder)
     first, second, third, *_ = out.splitlines()
     assert "cut.png" in first + second and "junk.jpg" in first + second and third.startswith("3 images")
+    assert [name for name, _ in rows(out)] == list(ROUTES)
     assert claims(out) == ["warm batches equal uncached ones"]
 
 
@@ -165,6 +175,7 @@ def test_slurm_recipe_is_valid_shell(run):
     assert run("bash", "-n", "examples/train.slurm") == ("", "")
 
 
+@pytest.mark.soak
 def test_frozen_encoder(run):
     out, _ = run(sys.executable, "-m", "examples.frozen_encoder")
     assert int(re.search(r"accuracy: (\d+)%", out)[1]) > 80

@@ -71,6 +71,20 @@ def test_the_built_wheel_runs_the_main_job(tmp_path):
     assert (tmp_path / "site/worker_cache/py.typed").exists()
 
 
+def modules_that_match(pattern):
+    package = ROOT / "worker_cache"
+    return [path.relative_to(package) for path in package.rglob("*.py") if re.search(pattern, path.read_text())]
+
+
+def test_the_loader_and_the_wrappers_leave_the_parts_of_a_cache_alone():
+    layers = {path.parts[0] for path in modules_that_match(r"cache\.(location|shared|guard|decoder|records|filler)\b")}
+    assert "_batching" in layers and not layers & {"_loader", "_datasets"}
+
+
+def test_only_one_layer_knows_of_earlier_releases():
+    assert {path.parts[0] for path in modules_that_match(r"[Rr]elease \d")} == {"_compat"}
+
+
 def test_no_test_module_imports_another():
     importing = re.compile(r"^\s*(from|import) test_", re.MULTILINE)
     assert [path.name for path in (ROOT / "tests").rglob("*.py") if importing.search(path.read_text())] == []

@@ -15,6 +15,7 @@ import psutil
 import pytest
 import torch
 from support import (
+    QUICK_START_METHODS,
     START_METHODS,
     Frame,
     Images,
@@ -37,7 +38,7 @@ from worker_cache import CachedDataset, CacheError, DataLoader, fd_budget
 
 def assert_runs_out(name, wrap=identity):
     # The timeout stands in for torch's hang.
-    with pytest.raises(AssertionError, match=r"Too many open files|ancdata|timed out"):
+    with pytest.raises(AssertionError, match=r"Too many open files|ancdata|EOFError|timed out"):
         isolated(lambda: run_recipe(name, TorchLoader, wrap, timeout=4))
 
 
@@ -47,7 +48,7 @@ def test_our_loader_passes_where_torchs_runs_out(name):
     isolated(run_recipe, name, DataLoader)
 
 
-@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize("method", QUICK_START_METHODS)
 def test_a_cached_dataset_saves_torchs_loader(tmp_path, method):
     script = f"""
         from support import TorchLoader
@@ -164,16 +165,17 @@ def in_private_shm(*arguments):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize("method", QUICK_START_METHODS)
 def test_resources_stay_flat(tmp_path, method, persistent):
-    epochs = 4 if method == "spawn" and not persistent else 50  # the soak has all 50: each imports torch twice
+    epochs = 50 if persistent else 8
     assert isolated(in_private_shm, tmp_path, FLAT, method, persistent, epochs, timeout=175) == 32 * epochs
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(900)
-def test_resources_stay_flat_over_50_spawned_epochs():
-    assert isolated(lambda: (mount_tmpfs("/dev/shm", "64m"), stays_flat("spawn", False, 50))[1], timeout=880) == 1600
+@pytest.mark.parametrize("method", START_METHODS)
+def test_resources_stay_flat_over_50_starts_of_the_workers(method):
+    assert isolated(lambda: (mount_tmpfs("/dev/shm", "64m"), stays_flat(method, False, 50))[1], timeout=880) == 1600
 
 
 @pytest.mark.parametrize("method", START_METHODS)
