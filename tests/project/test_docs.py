@@ -1,13 +1,21 @@
 """The Python in the README and the docs runs, and their links lead somewhere."""
 
 import re
+import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from support import python
+from support import Images, filled, python
+
+from worker_cache import DataLoader
+from worker_cache._loader import threads
+from worker_cache._system import limits
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ARCHITECTURE = ROOT / "docs/architecture.md"
 #: What the snippets leave to the reader.
 PRELUDE = """
 import multiprocessing, warnings, torch, worker_cache
@@ -60,3 +68,26 @@ def test_the_code_runs(page, tmp_path):
 def test_links_resolve(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_architecture_names_each_file_that_a_gathered_batch_visits(monkeypatch):
+    # However slow the machine is, the batches are made in this thread, and never seem to come from the disk.
+    monkeypatch.setattr(threads, "_QUICK_SECONDS", float("inf"))
+    monkeypatch.setattr(limits.resource, "getrusage", lambda _: SimpleNamespace(ru_inblock=0))
+    loader = DataLoader(filled(Images(320)), batch_size=16, num_workers=2)
+    time.sleep(0.2)  # a file that has just been written to is not mapped
+    list(loader)
+    batches, visited = iter(loader), set()
+    next(batches)
+    sys.setprofile(lambda frame, *_: visited.add(Path(frame.f_code.co_filename)))
+    try:
+        for _ in range(8):
+            next(batches)
+    finally:
+        sys.setprofile(None)
+
+    package = ROOT / "worker_cache"
+    ours = {str(path.relative_to(package)) for path in visited if path.is_relative_to(package)}
+    walk, count = re.search(r"## One batch(.*)Those are the (\d+) files", ARCHITECTURE.read_text(), re.DOTALL).groups()
+    assert set(re.findall(r"`(\S+\.py)`", walk)) == ours
+    assert int(count) == len(ours)
