@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 import time
 
 import numpy as np
@@ -124,8 +125,8 @@ def test_a_worker_does_not_keep_a_huge_file_mapped(monkeypatch):
     cached = settled(Images(64))
     monkeypatch.setattr(mapped_files, "_SMALL_MAPPINGS", 0)
     monkeypatch.setattr(mapped_files, "_RECORDS_FOR_EACH_MAPPING", 20)
-    maps, real = [], mapped_files.MappedFiles.add
-    monkeypatch.setattr(mapped_files.MappedFiles, "add", lambda *given: maps.append(1) or real(*given))
+    maps, real = [], fetch.map_data
+    monkeypatch.setattr(fetch, "map_data", lambda *given: maps.append(1) or real(*given))
     loader = DataLoader(cached, 8, num_workers=1, collate_fn=lambda samples: len(maps))
     assert list(loader) == [1, 1, 2, 2, 2, 3, 3, 3]
 
@@ -161,3 +162,66 @@ def test_damage_and_changed_files_are_decoded_again(backend, tally, tmp_path, tr
         os.utime(paths[50], (1, 1))
         assert epoch(loader) == list(range(64)) and tally.take() == [50]
     assert len(found) == 2
+
+
+class Scaled(Made):
+    def __init__(self, length):
+        super().__init__(float, length)
+        self.scale = 1
+
+    def __getitem__(self, index):
+        return torch.tensor(self.scale * (self.make(index) + 1))
+
+
+def test_a_thread_that_still_reads_the_cache_lends_nothing_to_a_dataset_that_has_changed(monkeypatch):
+    dataset = filled(Scaled(64))
+    time.sleep(0.1)  # a file that has just been written to is not mapped
+    batches = iter(DataLoader(dataset, 16, num_workers=1, prefetch_factor=1))
+    next(batches)
+    real = mapped_files.MappedFiles.unchanged
+
+    def with_a_batch_right_after(*arguments):
+        monkeypatch.setattr(mapped_files.MappedFiles, "unchanged", real)
+        unchanged = real(*arguments)
+        next(batches)
+        return unchanged
+
+    dataset.scale = -1
+    monkeypatch.setattr(mapped_files.MappedFiles, "unchanged", with_a_batch_right_after)
+    with cache_warnings():
+        assert torch.stack(dataset.__getitems__(range(16))).tolist() == [-1 - index for index in range(16)]
+
+
+@pytest.mark.parametrize(("name", "value"), [("scale", -1), ("transform", torch.neg)])
+def test_with_no_workers_a_change_to_a_member_shows_in_the_next_batch(name, value):
+    members = [filled(Scaled(length)) for length in (16, 24)]
+    loader = DataLoader(ConcatDataset(members), 8)
+    list(loader)
+    batches = iter(loader)
+    assert next(batches).min() > 0
+    for member in members:
+        setattr(member, name, value)
+    with cache_warnings():
+        assert torch.cat(list(batches)).max() < 0
+
+
+def test_a_worker_that_is_forked_while_a_thread_reads_ahead_does_not_hang(monkeypatch):
+    first, second = (filled(Images(length), transform=identity) for length in (32, 48))
+    time.sleep(0.1)
+    parent, is_inside, may_leave, real = os.getpid(), threading.Event(), threading.Event(), fetch.CheckedRecords
+
+    def slow_in_the_parent(*arguments):
+        if os.getpid() == parent:
+            is_inside.set()
+            may_leave.wait(60)
+        return real(*arguments)
+
+    monkeypatch.setattr(fetch, "CheckedRecords", slow_in_the_parent)
+    monkeypatch.setattr(limits, "blocks_read", itertools.count().__next__)
+    batches = iter(DataLoader(first, 16, num_workers=1))
+    try:
+        assert is_inside.wait(10)
+        assert epoch(DataLoader(second, 16, num_workers=1, timeout=10)) == list(range(48))
+    finally:
+        may_leave.set()
+    assert epoch(batches) == list(range(32))

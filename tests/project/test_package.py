@@ -82,7 +82,7 @@ def test_the_loader_and_the_wrappers_leave_the_parts_of_a_cache_alone():
 
 
 def test_only_one_layer_knows_of_earlier_releases():
-    assert {path.parts[0] for path in modules_that_match(r"[Rr]elease \d")} == {"_compat"}
+    assert {path.parts[0] for path in modules_that_match(r"[Rr]elease \d\.\d")} == {"_compat"}
 
 
 def test_no_test_module_imports_another():

@@ -1,13 +1,15 @@
 """A large batch stays in its worker's slot, and must still behave as ordinary memory."""
 
+import functools
 import multiprocessing
 from pathlib import Path
 
 import pytest
 import torch
 from support import Child, Made, isolated
+from torch.utils.data import default_collate
 
-from worker_cache import DataLoader
+from worker_cache import CachedDataset, DataLoader
 from worker_cache._system import limits
 
 
@@ -80,3 +82,22 @@ def test_a_forked_child_has_a_batch_of_its_own(persistent):
         return len(slot_mappings())
 
     assert isolated(run) <= 8
+
+
+@functools.cache
+def video(number):
+    return default_collate([torch.full((8192,), 32.0 * number + 31 - frame) for frame in range(32)])
+
+
+def frame_of_video(index):
+    return video(index // 32)[31 - index % 32].clone()
+
+
+@pytest.mark.parametrize("where", ["dataset", "transform"])
+def test_what_the_users_code_stacks_and_keeps_is_not_in_a_slot(where):
+    if where == "dataset":
+        dataset = CachedDataset(Made(frame_of_video, 64))
+    else:
+        dataset = CachedDataset(range(64), transform=frame_of_video)
+    frames = torch.cat(list(DataLoader(dataset, 4, num_workers=1)))
+    assert torch.equal(frames, torch.arange(64.0)[:, None].expand(64, 8192))

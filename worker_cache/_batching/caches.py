@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from worker_cache._records.fetch import Records
 from worker_cache._records.rows import Keys, Numbers, Rows
 from worker_cache._records.shared_state import Tally
 from worker_cache._system import processes
+from worker_cache._system.lazy import lazy
 from worker_cache._torch import datasets
 
 
@@ -45,7 +45,7 @@ class Caches:
     def read_ahead(self, indices: Iterable[Any]) -> None:
         self.records.read_ahead(self.keys().rows(indices))
 
-    @functools.cached_property
+    @lazy
     def fuses(self) -> bool:
         return any(view.cache.options.fuse for view in self.views)
 
@@ -61,7 +61,7 @@ class Caches:
         else:
             self._tally.add(rows.caches)
 
-    @functools.cached_property
+    @lazy
     def _tally(self) -> Tally:
         return Tally([view.cache.shared for view in self.views])
 

@@ -18,6 +18,7 @@ from worker_cache._batching.fused.whole_batches import FusedSamples
 from worker_cache._batching.view import CacheView, have_same_steps
 from worker_cache._cache.reader import Reader
 from worker_cache._cache.windows import Windows
+from worker_cache._codec import stacking
 from worker_cache._codec.arrays import Allocate
 from worker_cache._records.found import Found
 from worker_cache._records.rows import Numbers, Rows, as_list
@@ -72,12 +73,12 @@ class BatchMaker:
         seed = task.seed
         if seed is None:
             seed = seeds.drawn() if any(view.fusion for view in views) else 0
-        is_all_ours = views and all(view.is_all_ours for view in views) and have_same_steps(views)
+        may_skip_user_code = views and all(view.may_skip_user_code for view in views) and have_same_steps(views)
 
         def build(found: Found) -> Made:
             try:
-                made = self._in_one_piece(found, views[0].fusion, seed, allocate) if is_all_ours else None
-                return made or self._sample_by_sample(found, views, seed)
+                made = self._in_one_piece(found, views[0].fusion, seed, allocate) if may_skip_user_code else None
+                return made or self._sample_by_sample(found, views, seed, allocate)
             finally:
                 self.caches.count(rows, found.decoded)
 
@@ -90,9 +91,9 @@ class BatchMaker:
             self._reader.admit_settled(number, view.part, generation)
 
     def make_from_stored(self, tasks: Sequence[Task], allocate: Allocate = None) -> list[Made]:
-        """The same with none of the user's code, and so with no batch where that is needed. It counts no hits.
+        """The same with no decoding, unfused step or `collate_fn`, and so with no batch where one is needed.
 
-        Several batches are fetched at once, because for small samples fetching takes as long as building.
+        It counts no hits. Several batches are fetched at once, because for small samples that is half of the work.
         """
 
         def build_one(found: Found, task: Task) -> Made:
@@ -117,13 +118,13 @@ class BatchMaker:
             earlier = self._views[number]
             # Outside our loader, a maker is made for each read.
             view = earlier if task.epoch is None else earlier.renewed()
-            if view.needs_proof:
-                view = view.proved(rows.arguments_at([places[0], places[-1]]))
+            if view.has_unproven_split:
+                view = view.prove_split(rows.arguments_at([places[0], places[-1]]))
             self._views[number] = view
             if view.cache is not earlier.cache or view.subsets != earlier.subsets:
                 self._use(self.caches.with_views(self._views))
                 return self._admit(task)
-            if view.needs_proof:
+            if view.has_unproven_split:
                 self._reader.admit_settled(number, view.part, None)
             else:
                 self._reader.admit(number, view.part, rows.keys_at(places) if task.epoch is None else ())
@@ -134,7 +135,7 @@ class BatchMaker:
         for place in list(found.missing):
             view = self._views[found.rows.cache_at(place)]
             # The proof has found no sample that decodes, so this most likely raises the reason.
-            if view.needs_proof:
+            if view.has_unproven_split:
                 found.samples[place] = view.source.decode(*found.rows.arguments_at([place]))
                 found.missing.remove(place)
         self._reader.fill(found)
@@ -153,17 +154,17 @@ class BatchMaker:
         if fused is None:
             return None
         if self._columns is None:
-            return self._collated(fused.one_by_one(), found)
-        return Made(fused.put_into(default_collate(fused.rests)), found.rows, work)
+            return self._collated(fused.one_by_one(), found, allocate)
+        return Made(fused.put_into(stacking.collate(default_collate, fused.rests, allocate)), found.rows, work)
 
-    def _sample_by_sample(self, found: Found, views: list[CacheView], seed: int) -> Made:
+    def _sample_by_sample(self, found: Found, views: list[CacheView], seed: int, allocate: Allocate) -> Made:
         # With no step to take a part of a large sample, a window would only be copied out whole.
         windows = None if all(view.is_as_stored for view in views) else Windows()
         samples = self._finished(self._stored_samples(found, views, windows), found.rows, seed)
         if windows:
             samples = [placeholders.with_leaves(sample, windows.copied_out) for sample in samples]
             windows.close(samples)
-        return self._collated(samples, found)
+        return self._collated(samples, found, allocate)
 
     def _stored_samples(self, found: Found, views: list[CacheView], windows: Windows | None) -> list[Any]:
         if self._columns is not None and found.is_all_in_block and not any(view.fusion for view in views):
@@ -180,8 +181,8 @@ class BatchMaker:
             self._views[cache].finish(sample, argument, seed, place) for place, (cache, sample, argument) in samples
         ]
 
-    def _collated(self, samples: list[Any], found: Found) -> Made:
-        batch = samples if self._collate_fn is None else self._collate_fn(samples)
+    def _collated(self, samples: list[Any], found: Found, allocate: Allocate) -> Made:
+        batch = samples if self._collate_fn is None else stacking.collate(self._collate_fn, samples, allocate)
         return Made(batch, found.rows, UsersWork.DECODING if found.samples else UsersWork.SINGLE_SAMPLES)
 
 

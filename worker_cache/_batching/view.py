@@ -69,7 +69,7 @@ class CacheView:
 
     def reads_singly(self) -> bool:
         """Whether `read_one` may be used. Large and fused samples gain more from the batch maker than it costs."""
-        return self.fusion is None and self.cache.records.are_quicker_to_copy(1) and not self.needs_proof
+        return self.fusion is None and self.cache.records.are_quicker_to_copy(1) and not self.has_unproven_split
 
     def read_one(self, index: Any) -> Any:
         (key,), (argument,) = self.keyed((index,))
@@ -87,7 +87,7 @@ class CacheView:
         return fusion.transform(draws, sample)
 
     @property
-    def is_all_ours(self) -> bool:
+    def may_skip_user_code(self) -> bool:
         """Whether a stored sample may need none of the user's code."""
         return self.is_as_stored if self.fusion is None else self.fusion.could_make_batches
 
@@ -97,11 +97,11 @@ class CacheView:
         return self.transform is None and not isinstance(self.source, SplitSource)
 
     @property
-    def needs_proof(self) -> bool:
+    def has_unproven_split(self) -> bool:
         """Whether a decode has yet to show that the dataset can be split, and so which cache is its own."""
         return isinstance(self.source, SplitSource) and not self.cache.shared.facts.is_split
 
-    def proved(self, arguments: Sequence[Any]) -> CacheView:
+    def prove_split(self, arguments: Sequence[Any]) -> CacheView:
         """Try the split on these samples. This decodes. Returns the view to go on with."""
         if isinstance(self.source, SplitSource):
             self.source.prove(self.cache, arguments)

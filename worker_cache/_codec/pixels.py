@@ -15,6 +15,7 @@ from worker_cache._codec import arrays, images, layout
 from worker_cache._codec.columns import Bodies, Numbers
 from worker_cache._codec.deserialize import Plan, Reader, remembering
 from worker_cache._codec.layout import Kind, Node
+from worker_cache._system.lazy import lazy
 
 PIL, ARRAY, TENSOR, TV_IMAGE = "PIL image", "array", "tensor", "tv_tensors.Image"
 MODES = {1: "L", 3: "RGB"}
@@ -175,11 +176,11 @@ class PixelPlan(Plan):
         self.images: dict[int, _ArrayField | _PillowField] = {}
         super().__init__(packed)
 
-    @functools.cached_property
+    @lazy
     def _chosen(self) -> set[int]:
         return set(map(id, self._choose(self.root)))
 
-    @functools.cached_property
+    @lazy
     def apart_from_info(self) -> tuple[bytes, list[int]]:
         """The layout without Pillow's `info`, and where each of the other fields starts, with the text last.
 

@@ -54,13 +54,13 @@ def settle(view: CacheView) -> bool:
 
 def prove(view: CacheView, setup: WorkerSetup, indices: Sequence[Any]) -> CacheView:
     """Have a worker try the split, if there is one to try. Returns the view to go on with."""
-    if view.needs_proof:
+    if view.has_unproven_split:
         run_one(view, setup, functools.partial(_prove, [*indices[:1], *indices[-1:]]))
     return view.renewed()
 
 
 def _prove(indices: list[Any], view: CacheView) -> None:
-    view.proved(view.keyed(indices)[1])
+    view.prove_split(view.keyed(indices)[1])
 
 
 def warm(

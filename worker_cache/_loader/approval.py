@@ -26,7 +26,7 @@ class Approvals:
         """For each cache, the generation of the folder that may be read. None unless that is known for all."""
         generations = []
         for number, view in enumerate(caches.views):
-            generation = None if view.needs_proof else self._generation(loader, number, view)
+            generation = None if view.has_unproven_split else self._generation(loader, number, view)
             if generation is None:
                 return None
             generations.append(generation)
@@ -66,9 +66,9 @@ def _approvals(indices: Indices, caches: Caches) -> list[object]:
 
 
 def _approval(view: CacheView, arguments: list[Any]) -> object:
-    if view.needs_proof:
-        view = view.proved([arguments[0], arguments[-1]])
-    if view.needs_proof or not view.is_all_ours or not view.cache.settle(view.source):
+    if view.has_unproven_split:
+        view = view.prove_split([arguments[0], arguments[-1]])
+    if view.has_unproven_split or not view.may_skip_user_code or not view.cache.settle(view.source):
         return None
     generation = view.cache.settled_generation(view.source)
     return None if generation is None else _what_decides_batches(view, generation)

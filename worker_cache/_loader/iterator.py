@@ -29,6 +29,9 @@ from worker_cache._system.buffers import BufferPool
 from worker_cache._torch import loaders
 from worker_cache._transport import collate
 
+#: With no workers, more caches than this are asked once for the epoch, or asking would take longer than the batches.
+_MOST_CACHES_ASKED_FOR_EACH_BATCH = 8
+
 
 @dataclasses.dataclass
 class History:
@@ -209,8 +212,7 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
     def _start_inline(self) -> None:
         """At the first batch, because with no workers torch reads nothing earlier."""
         assert self._caches is not None
-        # Asking every cache of a concatenation before each batch would take longer than the batch.
-        if len(self._caches.views) > 1:
+        if len(self._caches.views) > _MOST_CACHES_ASKED_FOR_EACH_BATCH:
             self._look_at_dataset()
             self._start_threads()
         self._inline = self._new_maker(self._caches)

@@ -49,7 +49,7 @@ def obstacle_of(loader: DataLoader[Any], caches: Caches | None) -> Obstacle | No
     for view in caches.views:
         if view.is_overridden:
             return Obstacle("a subclass of CachedDataset has its own __getitem__", f"Move its work out. {_ON_BATCHES}")
-        if not view.is_all_ours:
+        if not view.may_skip_user_code:
             return _steps_in_the_way(view)
     if not have_same_steps(caches.views):
         return Obstacle("the members of the ConcatDataset have different steps", "Give them all the same steps.")

@@ -1,4 +1,4 @@
-"""Runs the batch maker on threads, for as long as all the work is ours."""
+"""Runs the batch maker on threads, for as long as none of the user's code has to run."""
 
 from __future__ import annotations
 
@@ -67,7 +67,9 @@ class Threads:
             job, place = self._jobs.pop(number)
             made = (job.result() if isinstance(job, Future) else job)[place]
         except Exception:
-            self._order.take()  # the epoch goes on after it
+            # The epoch goes on after this batch. The others of its job would only raise the same error again.
+            self._order.take()
+            self._jobs.clear()
             raise
         if made is None or made.users_work is not None:
             self.close(wait=True)  # workers are about to be forked

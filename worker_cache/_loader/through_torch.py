@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset
 
 from worker_cache._batching import seeds
 from worker_cache._batching.caches import Caches, caches_of
@@ -103,4 +103,4 @@ class _MakerInWorker(StandIn):
             return [self.dataset[index] for index in as_list(task.indices)]
         if task.seed is not None and maker.caches.fuses:
             seeds.seed_global_generators(task.seed)
-        return collate.send(lambda allocate: maker.make(task, allocate).batch, self._collate_fn is default_collate)
+        return collate.send(lambda allocate: maker.make(task, allocate).batch)

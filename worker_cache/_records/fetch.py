@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import contextlib
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
@@ -20,10 +19,11 @@ from worker_cache._records.disk.folder import Folder
 from worker_cache._records.disk.record import Record
 from worker_cache._records.found import COMPRESSED, Block, Found, layout_digest
 from worker_cache._records.location import FAULTS, Location
-from worker_cache._records.mapped_files import MappedFile, MappedFiles, Span
+from worker_cache._records.mapped_files import MappedFile, MappedFiles, Span, map_data
 from worker_cache._records.rows import Numbers, Rows, as_list, dense_limit
 from worker_cache._records.stores.protocol import Key
 from worker_cache._system import limits, mappings
+from worker_cache._system.lazy import lazy
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Records:
         #: The length of the longest record that has been seen, or 0.
         self._longest = 0
 
-    @functools.cached_property
+    @lazy
     def _checked(self) -> CheckedRecords:
         lengths = [dense_limit(each.manifest.length) for each in self._locations]
         return CheckedRecords(self._locations[0].shared, lengths)
@@ -99,7 +99,7 @@ class Records:
         """`generations` has, for each cache, that of the folder which may be read, or None."""
         if self.are_quicker_to_copy(len(rows.keys)):
             return self._with_copies(Found(rows, None, list(range(len(rows.keys)))), generations)
-        # Asking costs a system call for each record, so it is done only while reads really reach the disk.
+        # Reading ahead costs a system call for each record, so it is done only while reads really reach the disk.
         if self.is_cold:
             self.read_ahead(rows)
         found = self._in_place(rows, generations)
@@ -182,34 +182,38 @@ class Records:
             return Found(rows, None, list(range(len(rows.keys))))
         numbers = _numbers(rows.keys)
         table, is_checked = self._checked.look_up(rows.caches, numbers, span.tags)
-        is_whole = np.count_nonzero(is_checked) == len(numbers)
-        if not is_whole:
+        has_all = np.count_nonzero(is_checked) == len(numbers)
+        if not has_all:
             self._check(rows, np.flatnonzero(~is_checked).tolist(), span, generations)
             table, is_checked = self._checked.look_up(rows.caches, numbers, span.tags)
             table[~is_checked] = 0
         offsets, lengths, layouts, digests, _ = table.T
         block = Block(span.data, offsets + span.starts[rows.caches], lengths, offsets, layouts)
         if span.has_movable_records and np.count_nonzero(digests):
-            block, is_whole = _with_movable_records_copied(block, digests), False
+            block, has_all = _with_movable_records_copied(block, digests), False
         if len(numbers) < _FEW_RECORDS:
             self._longest = max(self._longest, int(lengths.max()))
-        return Found(rows, block, [] if is_whole else np.flatnonzero(lengths == 0).tolist())
+        return Found(rows, block, [] if has_all else np.flatnonzero(lengths == 0).tolist())
 
     def _mapped(self, rows: Rows, generations: list[Hashable]) -> Span:
-        mapped = self._files.unchanged(generations, len(rows.keys))
+        mapped, added = self._files.unchanged(generations, len(rows.keys)), {}
+
+        def add(cache: int, folder: Folder, _: Sequence[int]) -> None:
+            if (file := map_data(folder)) is not None:
+                added[cache] = file
+
         if len(mapped) < len(self._locations):
             firsts = [places[0] for cache, places in rows.by_cache().items() if cache not in mapped]
-            self._for_each_cache(rows, firsts, generations, lambda cache, folder, _: self._files.add(cache, folder))
-        return self._files.span()
+            self._for_each_cache(rows, firsts, generations, add)
+        return self._files.keep({**mapped, **added} if added else mapped, generations)
 
     def _check(self, rows: Rows, places: list[int], span: Span, generations: list[Hashable]) -> None:
         """Checksum these records where they lie, and remember those that pass."""
 
         def check(cache: int, folder: Folder, own_places: Sequence[int]) -> None:
-            if (file := span.files.get(cache)) is not None and (
-                whole := _whole(folder, file, rows.keys_at(own_places))
-            ):
-                self._checked.add(cache, _numbers(list(whole)), file.tag, list(whole.values()))
+            file = span.files.get(cache)
+            if file is not None and (intact := _intact(folder, file, rows.keys_at(own_places))):
+                self._checked.add(cache, _numbers(list(intact)), file.tag, list(intact.values()))
 
         before = limits.blocks_read()
         self._for_each_cache(rows, places, generations, check)
@@ -227,7 +231,7 @@ class Records:
                 raise DamagedWhileRead(str(error)) from None
 
 
-def _whole(folder: Folder, file: MappedFile, keys: list[Key]) -> dict[Key, tuple[int, int, int, int]]:
+def _intact(folder: Folder, file: MappedFile, keys: list[Key]) -> dict[Key, tuple[int, int, int, int]]:
     """For each of these records that passes its checksum, its row among the checked ones."""
     rows, data = {}, file.data.data
     extents = folder.store.locate(keys)

@@ -38,6 +38,8 @@ class Span(NamedTuple):
     """The files that were mapped at one time, by the number of their cache."""
 
     files: Mapping[int, MappedFile]
+    #: For each cache, the generation that its reader asked for.
+    generations: list[Hashable]
     data: Bytes
     #: For each cache, where its file starts in `data`, and its tag. The tag of a file that is not mapped fits no row.
     starts: Numbers
@@ -46,13 +48,13 @@ class Span(NamedTuple):
 
 
 class MappedFiles:
-    """Any thread may call it. It takes no lock, because its dict is replaced and never edited."""
+    """Any thread may call it. It takes no lock, because its span is replaced and never edited.
+
+    Threads may be reading different generations of a cache, so each goes on with the files that it was given.
+    """
 
     def __init__(self, count: int) -> None:
-        self._count = count
-        self._files: Mapping[int, MappedFile] = {}
-        self._span: Span | None = None
-        self._generations: list[Hashable] = []
+        self._span = _span_of({}, [None] * count)
         self._next_look = 0.0
         self._records_read = 0
 
@@ -60,50 +62,50 @@ class MappedFiles:
         self._next_look = 0.0
 
     def unmap(self) -> None:
-        self._files, self._span = {}, None
+        self._span = _span_of({}, self._span.generations)
 
     def unchanged(self, generations: list[Hashable], records: int) -> Mapping[int, MappedFile]:
-        """Drop the files that have been written to or are of another generation, before reading so many records."""
-        mapped, now = self._files, time.monotonic()
+        """The files that are of these generations and have not been written to, before reading so many records."""
+        span, now = self._span, time.monotonic()
+        mapped = span.files
         self._records_read += records
         if self._records_read > _RECORDS_FOR_EACH_MAPPING:
             self._records_read = 0
             if processes.is_helper() and sum(len(each.data) for each in mapped.values()) > _SMALL_MAPPINGS:
                 mapped = {}
-        if len(mapped) <= _FEW_FILES or now >= self._next_look or generations != self._generations:
+        if len(mapped) <= _FEW_FILES or now >= self._next_look or generations != span.generations:
             self._next_look = now + _SECONDS_BETWEEN_LOOKS * max(len(mapped) / 100, 1)
-            self._generations = generations.copy()
             mapped = {
                 cache: each
                 for cache, each in mapped.items()
                 if each.generation == generations[cache] and files.revision_at(each.path) == each.revision
             }
-        if len(mapped) < len(self._files):
-            self._files, self._span = mapped, None
-        return self._files
+        return span.files if len(mapped) == len(span.files) else mapped
 
-    def add(self, cache: int, folder: Folder) -> None:
-        """Map the folder's data file, unless it is empty or is being written to. Raises OSError."""
-        file = folder.store.data
-        stat = file.stat()
-        revision = files.revision(stat)
-        if revision is not None and stat.st_size:
-            tag = xxh3_64_intdigest(ascii((revision, folder.generation)).encode(), folder.seed) >> 1 | 1
-            data = mappings.map_for_reading(file, stat.st_size)
-            may_move = folder.store.shortest_fixed_record() > 0
-            mapped = MappedFile(folder.store.data_path, folder.generation, revision, data, tag, may_move)
-            self._files = {**self._files, cache: mapped}
-
-    def span(self) -> Span:
-        mapped, span = self._files, self._span
-        if span is None or span.files is not mapped:
-            span = self._span = _span_of(mapped, self._count)
+    def keep(self, mapped: Mapping[int, MappedFile], generations: list[Hashable]) -> Span:
+        """Keep these files, and no others, for the next batch."""
+        span = self._span
+        if span.files is not mapped or span.generations != generations:
+            span = self._span = _span_of(mapped, generations.copy())
         return span
 
 
-def _span_of(mapped: Mapping[int, MappedFile], count: int) -> Span:
-    caches = list(mapped)
+def map_data(folder: Folder) -> MappedFile | None:
+    """None for a data file that is empty or is being written to. Raises OSError."""
+    file = folder.store.data
+    stat = file.stat()
+    revision = files.revision(stat)
+    if revision is None or not stat.st_size:
+        return None
+    tag = xxh3_64_intdigest(ascii((revision, folder.generation)).encode(), folder.seed) >> 1 | 1
+    data = mappings.map_for_reading(file, stat.st_size)
+    may_move = folder.store.shortest_fixed_record() > 0
+    return MappedFile(folder.store.data_path, folder.generation, revision, data, tag, may_move)
+
+
+def _span_of(mapped: Mapping[int, MappedFile], generations: list[Hashable]) -> Span:
+    caches, count = list(mapped), len(generations)
     starts, tags = np.zeros(count, np.int64), np.full(count, -0x5851F42D4C957F2D)
     data, starts[caches] = mappings.span_of([each.data for each in mapped.values()])
     tags[caches] = [each.tag for each in mapped.values()]
-    return Span(mapped, data, starts, tags, any(each.has_movable_records for each in mapped.values()))
+    return Span(mapped, generations, data, starts, tags, any(each.has_movable_records for each in mapped.values()))

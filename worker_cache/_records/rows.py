@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from torch.utils.data import Subset
 
 from worker_cache._records import keys
 from worker_cache._records.stores.protocol import MAX_DENSE_KEY, Key
+from worker_cache._system.lazy import lazy
 from worker_cache._torch.datasets import through
 
 #: Many integers, without an object for each.
@@ -128,7 +128,7 @@ class Keys:
         is_integers = indices.dtype == np.int64 and indices.ndim == 1
         return is_integers and not np.count_nonzero(indices.view(np.uint64) >= self._limits[caches])
 
-    @functools.cached_property
+    @lazy
     def _limits(self) -> NDArray[np.uint64]:
         """For each member, the indices below this are their own keys."""
         return np.array([0 if each.subsets else dense_limit(each.length) for each in self._members], np.uint64)

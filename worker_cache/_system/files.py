@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import os
 import time
 import weakref
 from collections.abc import Hashable
 from pathlib import Path
 from stat import S_ISFIFO
+
+from worker_cache._system.lazy import lazy
 
 Buffer = bytes | bytearray | memoryview
 
@@ -47,7 +48,7 @@ class File:
         except OSError:
             return False
 
-    @functools.cached_property
+    @lazy
     def _inode(self) -> tuple[int, int]:
         stat = self.stat()
         return stat.st_ino, stat.st_dev

@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from worker_cache._errors import CacheWarning
+from worker_cache._system.lazy import lazy
 
 _probes: list[Probe] = []
 
@@ -25,7 +26,7 @@ class Probe:
         self.complaint = f"{module}.{name} ({cost})"
         _probes.append(self)
 
-    @functools.cached_property
+    @lazy
     def value(self) -> Any:
         try:
             found = functools.reduce(getattr, self._name.split("."), importlib.import_module(self._module))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import copyreg
 import functools
 import gc
@@ -12,22 +11,17 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import torch
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import get_worker_info
 
-from worker_cache._codec import arrays, pickling
+from worker_cache._codec import pickling, stacking
 from worker_cache._codec.arrays import Allocate
 from worker_cache._errors import LoaderError
 from worker_cache._system import processes
 from worker_cache._system.allocator import keep_freed_memory
-from worker_cache._torch import loaders
 from worker_cache._transport import arena, inbox, sharing
 
 #: Below this many bytes, the queue's pipe is the faster way.
 _SMALL = 16 << 10
-
-#: The slot that `default_collate` is stacking a batch into.
-_open_slot: contextvars.ContextVar[arena.Slot | None] = contextvars.ContextVar("open_slot", default=None)
 
 
 class Parcel:
@@ -40,18 +34,10 @@ class Parcel:
         return self._recipe
 
 
-def send(make: Callable[[Allocate], Any], stacks_into_slot: bool) -> Parcel:
-    """Have a batch made in a free slot of this worker, as far as `make` asks for its memory, and pack it.
-
-    Pass `stacks_into_slot` only for the default collation. Another function may keep what it stacks.
-    """
+def send(make: Callable[[Allocate], Any]) -> Parcel:
+    """Have a batch made in a free slot of this worker, as far as `make` asks for its memory, and pack it."""
     slot = prepare_worker(os.getpid()).free_slot()
-    token = _open_slot.set(slot if stacks_into_slot else None)
-    try:
-        batch = make(None if slot is None else slot.take_or_allocate)
-    finally:
-        _open_slot.reset(token)
-    return _pack(batch, slot)
+    return _pack(make(None if slot is None else slot.take_or_allocate), slot)
 
 
 def unwrapped(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -68,7 +54,7 @@ class Sender:
     def __call__(self, samples: Any) -> Parcel:
         if type(samples) is Parcel:  # the batch maker has collated and packed them
             return samples
-        return send(lambda _: self._collate_fn(samples), self._collate_fn is default_collate)
+        return send(functools.partial(stacking.collate, self._collate_fn, samples))
 
 
 class ArenaCollate:
@@ -118,21 +104,8 @@ def prepare_worker(pid: int) -> arena.Arena:
     sharing.disable_guard()
     keep_freed_memory()
     gc.freeze()  # a collection would visit, and so copy, every object inherited from the parent
-    # In a worker, torch's own rule stacks into a new segment of /dev/shm.
-    loaders.replace_stacking(lambda original: functools.partial(_stack, original))
+    stacking.install()
     return arena.Arena()
-
-
-def _stack(torchs_rule: loaders.Rule, batch: Any, **options: Any) -> Any:
-    first = batch[0]
-    if first.is_nested or first.layout is not torch.strided or first.is_quantized:
-        return torchs_rule(batch, **options)
-    shape = (len(batch), *first.shape)
-    size = len(batch) * first.numel() * first.element_size()
-    slot, out = _open_slot.get(), None
-    if slot is not None and size >= _SMALL and arrays.is_plain(first):
-        out = arrays.tensor_maker(first.dtype, shape, None)(slot.take_or_allocate(size))
-    return torch.stack(batch, 0, out=first.new_empty(shape) if out is None else out)
 
 
 def _pack(batch: Any, slot: arena.Slot | None) -> Parcel:

@@ -34,7 +34,8 @@ _MOST_IDLE_BUFFERS = 4
 class _KeptSlot:
     """Owns the memory of a batch that stays in its slot. Every tensor of that batch keeps it alive."""
 
-    # An attribute, and no method: a Ctrl-C that strikes in Python code of a finalizer is dropped.
+    # A Ctrl-C that strikes in the Python code of a finalizer is dropped. So this has the interpreter look up `_free`
+    # and call that, which runs no Python code.
     __del__ = property(operator.attrgetter("_free"))
 
     def __init__(self, file: File, memory: Bytes) -> None:

@@ -22,6 +22,7 @@ from worker_cache._codec.classes import attributes
 from worker_cache._reflection import bytecode, origins
 from worker_cache._reflection.generators import GENERATOR_TYPES
 from worker_cache._reflection.objects import SCALARS
+from worker_cache._system.lazy import lazy
 from worker_cache._torch import tensors
 from worker_cache._validity.identity.hasher import Hasher
 
@@ -61,7 +62,7 @@ class Table:
         """Whether another process would find the same digest for the same contents."""
         return self._digest is not None and bool(self.parts)
 
-    @functools.cached_property
+    @lazy
     def digest(self) -> object:
         return (id(self.source), time.time_ns()) if self._digest is None else self._digest()
 
