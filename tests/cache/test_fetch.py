@@ -19,6 +19,7 @@ from support import (
     filled,
     flip,
     identity,
+    isolated,
 )
 from torch.utils.data import ConcatDataset, default_collate
 
@@ -225,3 +226,37 @@ def test_a_worker_that_is_forked_while_a_thread_reads_ahead_does_not_hang(monkey
     finally:
         may_leave.set()
     assert epoch(batches) == list(range(32))
+
+
+@pytest.mark.parametrize("options", [{}, {"collate_fn": list}])
+def test_a_write_between_the_check_and_the_copy_spoils_no_batch(backend, options, monkeypatch):
+    cached = settled(Images(16, side=64), backend=backend)
+    want = list(TorchLoader(Images(16, side=64), 16, **options))
+    real = fetch.Records.fetch
+
+    def with_damage_right_after(*arguments):
+        monkeypatch.setattr(fetch.Records, "fetch", real)
+        found = real(*arguments)
+        damage_sample(cached.path, 5, side=64)
+        return found
+
+    monkeypatch.setattr(fetch.Records, "fetch", with_damage_right_after)
+    with cache_warnings() as warned:
+        assert_same(list(DataLoader(cached, 16, **options)), want)
+    assert ["checksum" in str(each) for each in warned] == [True]
+
+
+def test_a_file_that_is_cut_while_a_batch_is_collated_is_not_touched_again():
+    def run():
+        cached = settled(Images(16, side=64))
+        cuts = [cached.path / "data"]
+
+        def cutting(samples):
+            while cuts:
+                os.truncate(cuts.pop(), 100)
+            return default_collate(samples)
+
+        with cache_warnings():
+            return epoch(DataLoader(cached, 16, collate_fn=cutting), 64)
+
+    assert isolated(run) == list(range(16))

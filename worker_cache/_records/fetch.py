@@ -19,7 +19,7 @@ from worker_cache._records.disk.folder import Folder
 from worker_cache._records.disk.record import Record
 from worker_cache._records.found import COMPRESSED, Block, Found, layout_digest
 from worker_cache._records.location import FAULTS, Location
-from worker_cache._records.mapped_files import MappedFile, MappedFiles, Span, map_data
+from worker_cache._records.mapped_files import MappedFile, MappedFiles, Span, map_data, were_written_to
 from worker_cache._records.rows import Numbers, Rows, as_list, dense_limit
 from worker_cache._records.stores.protocol import Key
 from worker_cache._system import limits, mappings
@@ -33,7 +33,7 @@ _FEW_RECORDS, _FEW_BYTES = 8, 512 << 10
 
 
 class DamagedWhileRead(DamageError):
-    """A record came from the disk anew while it was in use, and not as it had been. Fetch the batch again."""
+    """A record has changed while it was in use, by a write or on its way from the disk. Fetch the batch again."""
 
 
 def read_copies(folder: Folder, keys: Sequence[Key]) -> list[Record | DamageError | None]:
@@ -124,8 +124,10 @@ class Records:
         try:
             return use(found)
         finally:
-            if limits.blocks_read() > before:
+            has_read_disk = limits.blocks_read() > before
+            if has_read_disk:
                 self.is_cold = True
+            if has_read_disk or were_written_to(found.block.files):
                 self._check_again(found.rows, found.block)
 
     def copy_on_write(self, found: Found, place: int, generations: list[Hashable]) -> Bytes | None:
@@ -188,7 +190,7 @@ class Records:
             table, is_checked = self._checked.look_up(rows.caches, numbers, span.tags)
             table[~is_checked] = 0
         offsets, lengths, layouts, digests, _ = table.T
-        block = Block(span.data, offsets + span.starts[rows.caches], lengths, offsets, layouts)
+        block = Block(span.data, offsets + span.starts[rows.caches], lengths, offsets, layouts, span.files.values())
         if span.has_movable_records and np.count_nonzero(digests):
             block, has_all = _with_movable_records_copied(block, digests), False
         if len(numbers) < _FEW_RECORDS:
@@ -220,6 +222,8 @@ class Records:
         self.is_cold |= limits.blocks_read() > before
 
     def _check_again(self, rows: Rows, block: Block) -> None:
+        if any(map(MappedFile.is_cut, block.files)):
+            raise DamagedWhileRead("a data file has been cut short")
         extents = zip(block.starts.tolist(), block.lengths.tolist(), as_list(rows.keys), strict=True)
         for place, (start, length, key) in enumerate(extents):
             try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from worker_cache._codec.columns import Bodies
 from worker_cache._errors import CacheError, DamageError
 from worker_cache._records.disk import record
 from worker_cache._records.disk.record import Record
+from worker_cache._records.mapped_files import MappedFile
 from worker_cache._records.rows import Numbers, Rows, as_list
 from worker_cache._records.stores.protocol import Key
 
@@ -31,6 +32,8 @@ class Block(NamedTuple):
     offsets: Numbers
     #: The `layout_digest` of each record.
     layouts: Numbers
+    #: The files that `data` spans.
+    files: Collection[MappedFile]
 
 
 class BatchBodies(NamedTuple):
@@ -61,8 +64,9 @@ class Found:
         """A range of the places, as a batch of its own."""
         block = None
         if self.block is not None:
-            data, starts, lengths, offsets, layouts = self.block
-            block = Block(data, starts[start:stop], lengths[start:stop], offsets[start:stop], layouts[start:stop])
+            data, starts, lengths, offsets, layouts, files = self.block
+            cut = slice(start, stop)
+            block = Block(data, starts[cut], lengths[cut], offsets[cut], layouts[cut], files)
         part = Found(
             self.rows.between(start, stop), block, [each - start for each in self.missing if start <= each < stop]
         )

@@ -5,8 +5,9 @@ A mapping holds no descriptor, and one array spans them all. So many caches are 
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,16 @@ class MappedFile(NamedTuple):
     #: Stands for this revision of this cache's file, in every process. It is never 0.
     tag: int
     has_movable_records: bool
+
+    def is_unchanged(self) -> bool:
+        return files.revision_at(self.path) == self.revision
+
+    def is_cut(self) -> bool:
+        """If so, reading its end would be SIGBUS. The mapping of a file that has been deleted stays whole."""
+        try:
+            return os.path.getsize(self.path) < len(self.data)
+        except OSError:
+            return False
 
 
 class Span(NamedTuple):
@@ -78,7 +89,7 @@ class MappedFiles:
             mapped = {
                 cache: each
                 for cache, each in mapped.items()
-                if each.generation == generations[cache] and files.revision_at(each.path) == each.revision
+                if each.generation == generations[cache] and each.is_unchanged()
             }
         return span.files if len(mapped) == len(span.files) else mapped
 
@@ -88,6 +99,11 @@ class MappedFiles:
         if span.files is not mapped or span.generations != generations:
             span = self._span = _span_of(mapped, generations.copy())
         return span
+
+
+def were_written_to(mapped: Collection[MappedFile]) -> bool:
+    """Whether that has happened since they were mapped. For many files it would take too long to find out."""
+    return len(mapped) <= _FEW_FILES and not all(map(MappedFile.is_unchanged, mapped))
 
 
 def map_data(folder: Folder) -> MappedFile | None:
