@@ -52,7 +52,7 @@ def test_bad_images_are_named_even_where_the_split_would_be_proved(tmp_path):
     dataset = CachedDataset(source, source_files=lambda index: source.samples[index][0])
     stats = dataset.warm(1, errors="skip", progress=False)
     assert [text.endswith(f"/{index}.png)") for index, text in sorted(stats.failed.items())] == [True] * 3
-    assert stats.entries == 6 and not dataset.__cache_view__().needs_proof
+    assert stats.entries == 6 and not dataset.__cache_view__().has_unproven_split
 
 
 def test_the_command_lists_what_it_skips(tmp_path):
