@@ -260,3 +260,19 @@ def test_a_file_that_is_cut_while_a_batch_is_collated_is_not_touched_again():
             return epoch(DataLoader(cached, 16, collate_fn=cutting), 64)
 
     assert isolated(run) == list(range(16))
+
+
+@pytest.mark.timeout(10)
+def test_a_shorter_file_in_the_place_of_the_open_one_is_not_taken_for_a_cut(monkeypatch):
+    cached = settled(Images(16))
+    data, real = cached.path / "data", fetch.Records.fetch
+
+    def with_the_file_replaced(*arguments):
+        monkeypatch.setattr(fetch.Records, "fetch", real)
+        data.unlink()
+        data.touch()
+        time.sleep(0.05)
+        return real(*arguments)
+
+    monkeypatch.setattr(fetch.Records, "fetch", with_the_file_replaced)
+    assert epoch(DataLoader(cached, 16)) == list(range(16))

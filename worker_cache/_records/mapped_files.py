@@ -27,6 +27,7 @@ _SMALL_MAPPINGS, _RECORDS_FOR_EACH_MAPPING = 8 << 30, 8192
 
 class MappedFile(NamedTuple):
     path: str
+    inode: int
     generation: Hashable
     revision: Hashable
     data: Bytes
@@ -38,11 +39,12 @@ class MappedFile(NamedTuple):
         return files.revision_at(self.path) == self.revision
 
     def is_cut(self) -> bool:
-        """If so, reading its end would be SIGBUS. The mapping of a file that has been deleted stays whole."""
+        """If so, reading its end would be SIGBUS. The mapping of a deleted or replaced file stays whole."""
         try:
-            return os.path.getsize(self.path) < len(self.data)
+            stat = os.stat(self.path)
         except OSError:
             return False
+        return stat.st_ino == self.inode and stat.st_size < len(self.data)
 
 
 class Span(NamedTuple):
@@ -116,7 +118,7 @@ def map_data(folder: Folder) -> MappedFile | None:
     tag = xxh3_64_intdigest(ascii((revision, folder.generation)).encode(), folder.seed) >> 1 | 1
     data = mappings.map_for_reading(file, stat.st_size)
     may_move = folder.store.shortest_fixed_record() > 0
-    return MappedFile(folder.store.data_path, folder.generation, revision, data, tag, may_move)
+    return MappedFile(folder.store.data_path, stat.st_ino, folder.generation, revision, data, tag, may_move)
 
 
 def _span_of(mapped: Mapping[int, MappedFile], generations: list[Hashable]) -> Span:
