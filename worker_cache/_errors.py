@@ -14,7 +14,7 @@ class StaleCacheWarning(CacheWarning):
 
 
 class FrozenRandomnessWarning(CacheWarning):
-    """The cached part draws random numbers, so every epoch repeats the first draw."""
+    """Cached code draws random numbers. So it is not cached, or a read-only cache repeats one draw in every epoch."""
 
 
 class CacheFullWarning(CacheWarning):
@@ -35,6 +35,10 @@ class UncacheableError(CacheError):
 
 class UnreadableError(CacheError):
     """A record is intact, but this process lacks a class, a package or the permission to rebuild it."""
+
+
+class GoesLive(Exception):
+    """The dataset has turned out to be random. Look at its wrapper again, and repeat the read."""
 
 
 for _public in (CacheError, CacheWarning, StaleCacheWarning, FrozenRandomnessWarning, CacheFullWarning):

@@ -27,7 +27,7 @@ from support import (
 )
 from torch.utils.data import ConcatDataset, Subset
 
-from worker_cache import CachedDataset, DataLoader, FrozenRandomnessWarning, StaleCacheWarning
+from worker_cache import CachedDataset, CacheWarning, DataLoader, StaleCacheWarning
 from worker_cache._validity import spot_check
 
 
@@ -343,25 +343,26 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("name", DRAWS)
-def test_a_rare_flip_is_warned_of_once_in_every_run(name, cache_dir):
-    dataset = CachedDataset(Flips(DRAWS[name]), cache_dir)
-    for run in (dataset, CachedDataset(Flips(DRAWS[name]), cache_dir)):
+def test_a_rare_flip_is_found_in_every_run(name, cache_dir):
+    for _ in range(2):
+        run = CachedDataset(Flips(DRAWS[name]), cache_dir)
         with cache_warnings() as found:
             for _ in range(2):
                 list(DataLoader(run, batch_size=20, num_workers=2))
-        assert [type(each) for each in found] == [FrozenRandomnessWarning] and "transform=augment" in str(found[0])
-    assert run.stats().misses == 0 and run.path == dataset.path
+        assert len(found) == 1 and "only=" in str(found[0])
+        assert "live: Flips.__getitem__" in repr(run)
 
 
 def test_a_warning_points_at_the_users_line():
-    with pytest.warns(FrozenRandomnessWarning) as caught:
+    with pytest.warns(CacheWarning) as caught:
         list(DataLoader(CachedDataset(Made(lambda i: random.random())), num_workers=1))
-    assert caught.pop(FrozenRandomnessWarning).filename == __file__
+    assert caught.pop(CacheWarning).filename == __file__
 
 
-def test_fresh_entropy_is_noticed_by_decoding_twice():
-    with pytest.warns(FrozenRandomnessWarning, match="two different results"):
-        CachedDataset(Made(lambda i: np.random.default_rng().random(4)))[0]
+def test_a_draw_that_we_cannot_see_is_noticed_by_decoding_twice():
+    dataset = CachedDataset(Made(lambda i: os.urandom(8), 1))
+    with pytest.warns(CacheWarning, match="two different results"):
+        assert dataset[0] != dataset[0]
 
 
 def seeded_by_index(index):
@@ -376,15 +377,14 @@ def test_deterministic_code_gets_no_warning(cache_dir):
     assert found == []
 
 
-@pytest.mark.filterwarnings("ignore::worker_cache.FrozenRandomnessWarning")
 def test_checks_leave_the_generators_as_they_found_them(cache_dir):
     plain = Made(lambda i: (random.random(), np.random.rand(), torch.rand(1)))
     states = []
-    for dataset in (plain, CachedDataset(plain, cache_dir)):
+    for dataset in (plain, CachedDataset(plain, cache_dir, freeze_random=True)):
         seed_all(0)
         list(map(dataset.__getitem__, range(8)))
         states.append(random_state())
-    CachedDataset(plain, cache_dir, transform=identity)[0]
+    CachedDataset(plain, cache_dir, transform=identity, freeze_random=True)[0]
     assert states[0] == states[1] == random_state()
 
 
@@ -457,9 +457,9 @@ def test_idle_draws_get_no_warning_and_do_not_hide_stale_values(cache_dir, monke
     [albumentations.HorizontalFlip(p=0.05), albumentations.RandomRotate90(p=1), albumentations.GaussNoise(p=1)],
     ids=lambda step: type(step).__name__,
 )
-def test_a_frozen_step_of_albumentations_is_warned_of(step):
+def test_a_hidden_step_of_albumentations_runs_live(step):
     pipeline = Validation(step).transform
-    with pytest.warns(FrozenRandomnessWarning):
+    with pytest.warns(CacheWarning, match="draws random numbers"):
         filled(Made(lambda index: pipeline(image=image(index).permute(1, 2, 0).numpy())["image"] / 2, 24))
 
 
@@ -474,11 +474,11 @@ def noisy_with_a_label(index):
 
 @pytest.mark.parametrize("make", [rarely_flipped, noisy_with_a_label])
 @pytest.mark.parametrize("length", [1, 40])
-def test_stale_values_are_found_in_a_random_dataset(make, length, cache_dir, monkeypatch):
+def test_stale_values_are_found_among_frozen_draws(make, length, cache_dir, monkeypatch):
     seed_all(1)
     with cache_warnings():
-        old, same = (filled(Made(make, length), cache_dir) for _ in range(2))
+        old, same = (filled(Made(make, length), cache_dir, freeze_random=True) for _ in range(2))
     monkeypatch.setenv("SALT", "1")
     with cache_warnings() as found:
-        new = filled(Made(make, length), cache_dir)
+        new = filled(Made(make, length), cache_dir, freeze_random=True)
     assert old.path == same.path != new.path and StaleCacheWarning in map(type, found)

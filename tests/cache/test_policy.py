@@ -12,6 +12,7 @@ USUAL = Situation(
     must_settle=False,
     is_read_only=False,
     shares_a_pipe=False,
+    is_random=False,
 )
 UNKNOWN, OPEN, SETTLED, REJECTED = Verdict
 
@@ -32,6 +33,7 @@ UNKNOWN, OPEN, SETTLED, REJECTED = Verdict
         ({"is_changed": True, "verdict": UNKNOWN}, Step.COMPARE, None),
         ({"is_changed": True, "has_own_folder": False}, Step.BYPASS, Reason.CHANGED),
         ({"is_changed": True, "has_own_folder": False, "can_compare": False}, Step.BYPASS, Reason.CHANGED),
+        ({"is_random": True}, Step.BYPASS, None),
         ({"shares_a_pipe": True}, Step.READ, Reason.PIPE),
         ({"shares_a_pipe": True, "verdict": UNKNOWN}, Step.BYPASS, Reason.PIPE),
         ({"shares_a_pipe": True, "verdict": OPEN}, Step.BYPASS, Reason.PIPE),
@@ -46,11 +48,11 @@ def test_what_holds_in_every_situation():
     choices = (Verdict if name == "verdict" else (False, True) for name in Situation._fields)
     for situation in itertools.starmap(Situation, itertools.product(*choices)):
         step, reason = decide(situation)
-        if situation.is_changed and not situation.has_own_folder:
+        if situation.is_random or (situation.is_changed and not situation.has_own_folder):
             assert step is Step.BYPASS
         if step is Step.READ_AND_WRITE:
             assert not (situation.is_read_only or situation.shares_a_pipe)
         if step in (Step.READ, Step.READ_AND_WRITE):
             assert situation.verdict in (OPEN, SETTLED) or (situation.verdict is UNKNOWN and not situation.can_compare)
-        if step in (Step.READ, Step.BYPASS):
+        if step in (Step.READ, Step.BYPASS) and not situation.is_random:
             assert reason is not None or situation.is_read_only or situation.verdict is REJECTED

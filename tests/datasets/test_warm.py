@@ -88,7 +88,7 @@ def test_worker_init_fn_finds_the_dataset():
     assert dataset.warm(2, worker_init_fn=open_handle, progress=False).complete
 
 
-@pytest.mark.filterwarnings("ignore::worker_cache.FrozenRandomnessWarning")
+@pytest.mark.filterwarnings("ignore:.*Nothing is cached")
 def test_warm_without_workers_leaves_the_generators_alone():
     seed_all(1)
     state = random_state()

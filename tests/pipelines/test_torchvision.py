@@ -27,7 +27,7 @@ from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from worker_cache import CachedDataset, DataLoader, FrozenRandomnessWarning, StaleCacheWarning
+from worker_cache import CachedDataset, DataLoader, StaleCacheWarning
 from worker_cache._cli.main import main
 
 
@@ -290,18 +290,13 @@ class ScaledFolder(ImageFolder):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize(
-    ("kind", "cure"), [(Scales, "@cached"), (Reseeds, "@cached"), (ScaledFolder, "loader=cached()")]
-)
-def test_what_cannot_be_split_is_frozen_with_a_warning_that_has_the_cure(photos, cache_dir, kind, cure, workers):
+@pytest.mark.parametrize("kind", [Scales, Reseeds, ScaledFolder])
+def test_what_cannot_be_split_runs_live(photos, cache_dir, kind, workers):
     dataset = CachedDataset(kind(photos, classic()), cache_dir)
-    with cache_warnings() as found:
-        seeded_epochs(dataset, DataLoader, num_workers=workers)
-    assert [type(each) for each in found] == [FrozenRandomnessWarning] and cure in str(found[0])
-    assert_same(dataset[0], dataset[0])
-    assert dataset.stats().complete and "live" not in repr(dataset)
-    assert dataset.path == CachedDataset(kind(photos, classic()), cache_dir, freeze_random=True).path
-    assert [path for path in cache_dir.iterdir() if path.is_dir()] == [dataset.path]
+    want = seeded_epochs(dataset.dataset, num_workers=workers)
+    assert_same(seeded_epochs(dataset, DataLoader, num_workers=workers), want)
+    assert dataset.stats().entries == 12 and f"live: {kind.__name__}.__getitem__" in repr(dataset)
+    assert list(cache_dir.iterdir()) == [dataset.path]
 
 
 class RarelyScales(Own):

@@ -6,7 +6,7 @@ import torch
 from support import LOADERS, Stream, cache_warnings, damage_sample, disk_usage, epoch, image, random_state
 from torch.utils.data import IterableDataset, get_worker_info
 
-from worker_cache import CachedIterableDataset, CacheFullWarning, DataLoader, FrozenRandomnessWarning, StaleCacheWarning
+from worker_cache import CachedIterableDataset, CacheFullWarning, DataLoader, StaleCacheWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*in the same order in every epoch:worker_cache.CacheWarning")
 
@@ -177,16 +177,6 @@ def test_clear_and_two_live_passes():
     assert stream.stats().complete
     stream.clear()
     assert stream.stats().entries == 0 and epoch(DataLoader(stream)) == ALL
-
-
-class Noisy(IterableDataset):
-    def __iter__(self):
-        return (torch.rand(1) for _ in range(5))
-
-
-def test_a_random_stream_is_warned_of():
-    with pytest.warns(FrozenRandomnessWarning, match="transform="):
-        list(CachedIterableDataset(Noisy()))
 
 
 def test_wrong_arguments():

@@ -49,15 +49,20 @@ class Caches:
     def fuses(self) -> bool:
         return any(view.cache.options.fuse for view in self.views)
 
+    @lazy
+    def _has_a_live_member(self) -> bool:
+        return any(view.live for view in self.views)
+
     def count(self, rows: Rows, decoded: Sequence[int] = ()) -> None:
         """Count the places that were `decoded` as misses, and the others as hits."""
         if isinstance(rows.caches, int):
             self.views[rows.caches].cache.shared.count(len(rows.keys) - len(decoded), len(decoded))
-        elif decoded or processes.is_helper():
+        elif decoded or processes.is_helper() or self._has_a_live_member:
             misses = rows.by_cache(decoded)
             for number, places in rows.by_cache().items():
                 missed = len(misses.get(number, ()))
-                self.views[number].cache.shared.count(len(places) - missed, missed)
+                if not self.views[number].live:  # that counts its calls
+                    self.views[number].cache.shared.count(len(places) - missed, missed)
         else:
             self._tally.add(rows.caches)
 

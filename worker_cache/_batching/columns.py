@@ -143,7 +143,7 @@ class ColumnCollator:
             )
         else:
             rest = Stored(*plan.root[1]).sample
-            image_nodes = [inputs_of_calls(plan.root)[target.call] for target in parts.targets]
+            image_nodes = [inputs_of_calls(plan.root)[target.input] for target in parts.targets]
         collate = columns.collator(plan, rest, plan.images, self._as_worker)
         if collate is None or not _agrees(collate, body, parts.rest):
             return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import itertools
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +21,7 @@ from worker_cache._cache.reader import Reader
 from worker_cache._cache.windows import Windows
 from worker_cache._codec import stacking
 from worker_cache._codec.arrays import Allocate
+from worker_cache._errors import GoesLive
 from worker_cache._records.found import Found
 from worker_cache._records.rows import Numbers, Rows, as_list
 from worker_cache._source import placeholders
@@ -69,7 +71,17 @@ class BatchMaker:
 
     def make(self, task: Task, allocate: Allocate = None) -> Made:
         """The batch, from the dataset as it is now. `allocate` gives the memory for what no user's code gets to see."""
+        while True:
+            try:
+                return self._make(task, allocate)
+            except GoesLive:
+                self._use(self.caches.with_views([view.renewed() for view in self._views]))
+
+    def _make(self, task: Task, allocate: Allocate) -> Made:
         rows, views = self._admit(task)
+        if views and all(view.live for view in views):
+            samples = self._finished([None] * len(rows.keys), rows, views, 0)
+            return self._collated(samples, Found(rows, None, []), allocate)
         seed = task.seed
         if seed is None:
             seed = seeds.drawn() if any(view.fusion for view in views) else 0
@@ -124,7 +136,7 @@ class BatchMaker:
             if view.cache is not earlier.cache or view.subsets != earlier.subsets:
                 self._use(self.caches.with_views(self._views))
                 return self._admit(task)
-            if view.has_unproven_split:
+            if view.has_unproven_split or view.live:
                 self._reader.admit_settled(number, view.part, None)
             else:
                 self._reader.admit(number, view.part, rows.keys_at(places) if task.epoch is None else ())
@@ -134,8 +146,11 @@ class BatchMaker:
     def _fill(self, found: Found) -> None:
         for place in list(found.missing):
             view = self._views[found.rows.cache_at(place)]
+            if view.live:
+                found.samples[place] = None
+                found.missing.remove(place)
             # The proof has found no sample that decodes, so this most likely raises the reason.
-            if view.has_unproven_split:
+            elif view.has_unproven_split:
                 found.samples[place] = view.source.decode(*found.rows.arguments_at([place]))
                 found.missing.remove(place)
         self._reader.fill(found)
@@ -160,7 +175,7 @@ class BatchMaker:
     def _sample_by_sample(self, found: Found, views: list[CacheView], seed: int, allocate: Allocate) -> Made:
         # With no step to take a part of a large sample, a window would only be copied out whole.
         windows = None if all(view.is_as_stored for view in views) else Windows()
-        samples = self._finished(self._stored_samples(found, views, windows), found.rows, seed)
+        samples = self._finished(self._stored_samples(found, views, windows), found.rows, views, seed)
         if windows:
             samples = [placeholders.with_leaves(sample, windows.copied_out) for sample in samples]
             windows.close(samples)
@@ -173,13 +188,17 @@ class BatchMaker:
                 return samples
         return self._reader.all_samples(found, windows)
 
-    def _finished(self, stored: list[Any], rows: Rows, seed: int) -> list[Any]:
+    def _finished(self, stored: list[Any], rows: Rows, views: list[CacheView], seed: int) -> list[Any]:
         """Each sample's steps draw their random numbers before the next sample's, as without a cache."""
         caches = [rows.caches] * len(stored) if isinstance(rows.caches, int) else rows.caches.tolist()
         samples = enumerate(zip(caches, stored, as_list(rows.arguments), strict=True))
-        return [
-            self._views[cache].finish(sample, argument, seed, place) for place, (cache, sample, argument) in samples
-        ]
+        with contextlib.ExitStack() as hooks:
+            for view in views:
+                if view.live:
+                    hooks.enter_context(view.live.calls.hooks)
+            return [
+                self._views[cache].finish(sample, argument, seed, place) for place, (cache, sample, argument) in samples
+            ]
 
     def _collated(self, samples: list[Any], found: Found, allocate: Allocate) -> Made:
         batch = samples if self._collate_fn is None else stacking.collate(self._collate_fn, samples, allocate)

@@ -17,6 +17,7 @@ from worker_cache._cache.cache import Cache, Contents
 from worker_cache._cache.reader import Part, read_one
 from worker_cache._records.rows import Member
 from worker_cache._records.stores.protocol import Key
+from worker_cache._source.live import LiveSource
 from worker_cache._source.split import Split
 from worker_cache._source.split_source import SplitSource
 from worker_cache._source.whole import DatasetSource
@@ -44,12 +45,17 @@ class CacheView:
     fusion: Fusion | None = dataclasses.field(init=False, default=None)
 
     def __post_init__(self) -> None:
-        if self.cache.options.fuse and (fusion := Fusion(self.split, self.transform)).may_gain:
+        if self.cache.options.fuse and self.live is None and (fusion := Fusion(self.split, self.transform)).may_gain:
             self.fusion = fusion
 
     @property
     def _length(self) -> int | None:
-        return self.cache.location.manifest.length
+        return self.cache.location.manifest.length if self.live is None else self.live.length
+
+    @property
+    def live(self) -> LiveSource | None:
+        """The source of a dataset that runs on every read. The cache then holds calls, and no samples."""
+        return self.source if type(self.source) is LiveSource else None
 
     @property
     def split(self) -> Split | None:
@@ -69,17 +75,19 @@ class CacheView:
 
     def reads_singly(self) -> bool:
         """Whether `read_one` may be used. Large and fused samples gain more from the batch maker than it costs."""
-        return self.fusion is None and self.cache.records.are_quicker_to_copy(1) and not self.has_unproven_split
+        is_small = self.fusion is None and self.cache.records.are_quicker_to_copy(1)
+        return (is_small and not self.has_unproven_split) or self.live is not None
 
     def read_one(self, index: Any) -> Any:
         (key,), (argument,) = self.keyed((index,))
-        return self.finish(read_one(self.cache, self.source, key, argument), argument)
+        stored = None if type(self.source) is LiveSource else read_one(self.cache, self.source, key, argument)
+        return self.finish(stored, argument)
 
     def finish(self, sample: Any, argument: Any, seed: int = 0, place: int = 0) -> Any:
         """Run the live steps and `transform=` on one stored sample. Fused steps draw from the seed and the place."""
         fusion, source = self.fusion, self.source
         if fusion is None:
-            sample = source.finish(sample, argument) if type(source) is SplitSource else sample
+            sample = source.finish(sample, argument)
             return sample if self.transform is None else self.transform(sample)
         draws = Draws(seed, place)
         if type(source) is SplitSource:
@@ -94,7 +102,7 @@ class CacheView:
     @property
     def is_as_stored(self) -> bool:
         """Whether nothing runs on a sample after the cache."""
-        return self.transform is None and not isinstance(self.source, SplitSource)
+        return self.transform is None and type(self.source) is DatasetSource
 
     @property
     def has_unproven_split(self) -> bool:
@@ -112,6 +120,8 @@ class CacheView:
 
     def missing(self, indices: Sequence[Any], contents: Contents) -> Sequence[Any]:
         """Those of the indices that have no entry."""
+        if self.live is not None:
+            return indices
         dense, length = contents.dense, self._length
         if not self.subsets and length is not None and isinstance(indices, range) and indices == range(length):
             absent = np.ones(length, bool)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from worker_cache._cache.filling import Filler, Request
 from worker_cache._errors import CacheError
 from worker_cache._records.disk.folder import size_of
-from worker_cache._records.disk.manifest import Manifest
+from worker_cache._records.disk.manifest import FILES, Manifest
 from worker_cache._records.fetch import Records
 from worker_cache._records.location import FAULTS, Location
 from worker_cache._records.options import Options
@@ -61,10 +61,11 @@ class Cache:
         return cls(location)
 
     def replaced_by(self, manifest: Manifest, code: object) -> Cache:
-        """The cache of another identity, for the rest of this run. This one is closed, and removed if it is empty."""
+        """The cache of another identity, for the rest of this run. This one is removed if it is empty."""
         cache = Cache.open(self.options, manifest, code, self.shared, self.location.root)
         self.location.remove_if_empty()
-        self.location.close()
+        self.location.let_go()
+        self.records.unmap()
         return cache
 
     def copy(self) -> Cache:
@@ -83,6 +84,11 @@ class Cache:
         return self.location.manifest.name
 
     @property
+    def holds_calls(self) -> bool:
+        """Whether it is that of a dataset which runs live."""
+        return bool(self.options.only) or self.location.manifest.kind == FILES
+
+    @property
     def is_closed(self) -> bool:
         return self.location.closed
 
@@ -93,7 +99,7 @@ class Cache:
 
     def follow(self, source: Source) -> None:
         """Point `path`, `contents` and `clear` at the folder of the dataset as it is now."""
-        self.location.changes = source.watch.state().changes
+        self.location.changes = 0 if self.holds_calls else source.watch.state().changes
 
     def has_other_variants(self) -> bool:
         """Whether only a spot check can tell which of several folders is the dataset's."""
@@ -108,6 +114,10 @@ class Cache:
 
     def deliver_warnings(self) -> None:
         self.shared.deliver_warnings()
+
+    def is_random(self, source: Source) -> bool:
+        """Whether any process of the run has seen this code draw, where the user has not asked to keep the draws."""
+        return self.decoder.must_not_cache(source) and not self.is_closed
 
     def counts(self) -> tuple[int, int]:
         """The hits and misses of this run."""
@@ -139,6 +149,34 @@ class Cache:
     def may_store(self, source: Source) -> bool:
         return self.filler.may_store(self.guard.access(source))
 
+    def make_room_for(self, source: Source, size: int) -> bool:
+        """Whether an entry of at least this size may be stored. This makes a folder that waits for its first one."""
+        if self.location.opened is None and self.location.folder() is None and not self.options.read_only:
+            self.location.create(self.location.variant())
+        access = self.guard.access(source)
+        return access is not None and self.filler.may_store(access) and self.filler.has_room(access.folder, size)
+
+    def remove_if_unused(self) -> None:
+        """Undo `make_room_for`, if no entry has come."""
+        folder = self.location.opened
+        if folder is not None and folder.is_new and folder.manifest.kind == FILES:
+            folder.is_new = False
+            self.location.remove_if_empty()
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            self.location.folder()  # this raises
+
+    def note_warmed(self, *, is_whole: bool) -> None:
+        """Say whether `warm` has stored all that a live dataset needs."""
+        generation = self.generation() if is_whole else None
+        with self.shared.editing() as facts:
+            facts.warmed_whole = generation
+
+    def is_warmed_whole(self) -> bool:
+        generation = self.generation()
+        return generation is not None and generation == self.shared.facts.warmed_whole
+
     def require_writable(self, verb: str) -> None:
         if self.options.read_only:
             raise CacheError(f"cannot {verb} {self.path}: {self.location.why_read_only()}")
@@ -152,8 +190,11 @@ class Cache:
         return set(self.filler.fill_in_batches(Request(source, is_strict=True), arguments))
 
     def size_if_stored(self, source: Source, key: Key, argument: Any) -> float:
-        """Decode a sample, and return the bytes that it would take. Raises UncacheableError."""
-        size = len(self.filler.pack(key, self.decoder.call(source, argument), writer=0)[0])
+        """Decode a sample, and return the bytes that it would take. Raises UncacheableError and GoesLive."""
+        return self.size_of_entry(key, self.decoder.miss(source, argument, None)[0])
+
+    def size_of_entry(self, key: Key, sample: Any) -> float:
+        size = len(self.filler.pack(key, sample, writer=0)[0])
         return lmdb_store.footprint(size) if self.options.backend == "lmdb" else size + _INDEX_SLOT_SIZE
 
     def has_entries_for(self, keys: Sequence[Key]) -> bool:

@@ -13,6 +13,7 @@ from worker_cache._errors import CacheWarning, DamageError, StaleCacheWarning, U
 from worker_cache._records.disk import record
 from worker_cache._records.disk.budget import Budget, NoRoom
 from worker_cache._records.disk.folder import Folder, entry_lock
+from worker_cache._records.disk.manifest import FILES
 from worker_cache._records.disk.record import Record
 from worker_cache._records.fetch import read_copies
 from worker_cache._records.location import FAULTS, Location
@@ -53,6 +54,15 @@ class Filler:
 
     def may_store(self, access: Access | None) -> bool:
         return access is not None and access.may_write and not self._budget.is_paused()
+
+    def has_room(self, folder: Folder, size: int) -> bool:
+        """Whether `max_size` leaves room for so many bytes. It warns if not."""
+        try:
+            self._budget.require_room(size, folder.store.size)
+        except NoRoom as refusal:
+            self._location.report_full(str(refusal))
+            return False
+        return True
 
     def sample_of(self, found: Record, plan_for: Planner | None = None) -> Any:
         """The sample, or UNREADABLE, as when its class has not been imported."""
@@ -142,9 +152,10 @@ class Filler:
             return None
         if found is None or source.is_current(argument, found.stamp):
             return found
-        what = "has changed" if found.stamp else "was not tracked when it was stored"
-        message = f"A source file of {source.describe(argument)} {what}. Such samples are decoded again."
-        self._shared.warn("source", StaleCacheWarning, message)
+        if self._location.manifest.kind != FILES:
+            what = "has changed" if found.stamp else "was not tracked when it was stored"
+            message = f"A source file of {source.describe(argument)} {what}. Such samples are decoded again."
+            self._shared.warn("source", StaleCacheWarning, message)
         return None
 
     def _decode(
@@ -152,10 +163,8 @@ class Filler:
     ) -> Entry:
         source = request.source
         stamp = source.stamp(argument)  # before decoding, so that a change meanwhile is seen later
-        if access is not None and self.may_store(access):
-            sample, belongs = self._decoder.miss(source, argument, access.state)
-        else:
-            sample, belongs = self._decoder.call(source, argument), False
+        access = access if self.may_store(access) else None
+        sample, belongs = self._decoder.miss(source, argument, None if access is None else access.state)
         # Decoding may have imported the class that was missing, and then the stored entry is good after all.
         is_needed = unreadable is None or self.sample_of(unreadable) is UNREADABLE
         return self._keep(request, access if belongs and is_needed else None, key, argument, sample, stamp)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from worker_cache._cache.cache import Cache
-from worker_cache._cache.filling import UNREADABLE, Request
+from worker_cache._cache.filling import UNREADABLE, Entry, Request
 from worker_cache._cache.windows import Windows
 from worker_cache._codec.deserialize import Planner
 from worker_cache._records.disk import record
@@ -127,15 +127,32 @@ class Reader:
 
 
 def read_one(cache: Cache, source: Source, key: Key, argument: Any) -> Any:
-    """The sample for one key, counted as a hit or a miss. For a small one, `Reader` would take three times as long."""
-    access = cache.guard.access(source, (key,))
-    found = cache.records.copy_of(access.folder, key) if access is not None and access.is_settled else None
-    if found is not None and source.is_current(argument, found.stamp):
-        sample = cache.filler.sample_of(found)
-        if sample is not UNREADABLE:
-            cache.shared.count(1, 0)
-            return sample
-    (entry,) = cache.filler.fill(Request(source), [key], [argument])
+    """The sample for one key, counted as a hit or a miss."""
+    entry = _small_entry(cache, source, key, argument) or cache.filler.fill(Request(source), [key], [argument])[0]
     assert entry is not None
     cache.shared.count(not entry.is_decoded, entry.is_decoded)
     return entry.sample
+
+
+def look_up(cache: Cache, source: Source, key: Key, argument: Any, windows: Windows) -> Entry | None:
+    """One stored entry, which is mapped into `windows` if it is large. It is not counted, and a miss is not decoded."""
+    if cache.records.are_quicker_to_copy(1) and cache.settled_generation(source) is not None:
+        return _small_entry(cache, source, key, argument)
+
+    def entry_in(found: Found) -> Entry | None:
+        samples = reader.samples(found, windows)
+        return None if samples is None else Entry(found.record_at(0), samples[0], is_decoded=False)
+
+    reader = Reader(1, cache.records)
+    reader.admit(0, Part(cache, source))
+    return reader.read(Rows(0, [key], [argument]), entry_in)
+
+
+def _small_entry(cache: Cache, source: Source, key: Key, argument: Any) -> Entry | None:
+    """A copy of one entry. For a small one, `Reader` would take three times as long."""
+    access = cache.guard.access(source, (key,))
+    found = cache.records.copy_of(access.folder, key) if access is not None and access.is_settled else None
+    if found is None or not source.is_current(argument, found.stamp):
+        return None
+    sample = cache.filler.sample_of(found)
+    return None if sample is UNREADABLE else Entry(found, sample, False)

@@ -20,13 +20,16 @@ class CacheStats:
     complete: bool
     #: From `warm(errors="skip")`: for each index that was skipped, the text of its error.
     failed: dict[Any, str] = dataclasses.field(default_factory=dict, hash=False)
+    #: What is cached, where that is not simply the samples.
+    _cached: str = dataclasses.field(default="", repr=False, compare=False)
 
     def __str__(self) -> str:
         reads = self.hits + self.misses
         rate = f" ({self.hits * 100 // reads}% hits)" if reads else ""
         disk = f"{self.entries:,} entries, {format_size(self.size)}{', complete' if self.complete else ''}"
         skipped = f", {len(self.failed):,} failed" if self.failed else ""
-        return f"{disk}{skipped}; {self.hits:,} hits, {self.misses:,} misses{rate}"
+        counts = f"{disk}{skipped}; {self.hits:,} hits, {self.misses:,} misses{rate}"
+        return f"{counts}; {self._cached}" if self._cached else counts
 
 
 @dataclasses.dataclass(frozen=True)

@@ -58,7 +58,7 @@ class Windows:
     def _copy_inside(self, results: list[Any]) -> None:
         """For objects of any class, such as a `BatchFeature`, which cannot be rebuilt and so are changed in place."""
         for value in objects.reachable([results], objects.data_in, deepest=_DEEPEST):
-            if images.is_image(value) and value.readonly:
+            if images.is_image(value) and (value.readonly or hasattr(value, "fp")):
                 value.im, value.readonly = value.copy().im, 0
             holder: Any = value if isinstance(value, (dict, list)) else origins.own_dict(value)
             for key, member in list(holder.items() if isinstance(holder, Mapping) else enumerate(holder)):

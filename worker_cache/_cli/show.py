@@ -8,6 +8,7 @@ from typing import Any
 
 from worker_cache._cli.common import ago, caches_at, print_json, print_table, printable
 from worker_cache._records.disk.inspection import Summary, summarize
+from worker_cache._records.disk.manifest import FILES
 from worker_cache._records.disk.sizes import format_size
 
 
@@ -36,7 +37,13 @@ def _entries(found: Summary) -> str:
 def _state(found: Summary) -> str:
     if found.problem:
         return "unreadable"
-    return "complete" if found.complete else "-" if found.manifest and found.manifest.kind == "function" else "partial"
+    return (
+        "complete"
+        if found.complete
+        else "-"
+        if found.manifest and found.manifest.kind in ("function", FILES)
+        else "partial"
+    )
 
 
 def _last_use(found: Summary) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import statistics
@@ -13,8 +14,10 @@ from worker_cache._batching.view import CacheView
 from worker_cache._cache.stats import Estimate
 from worker_cache._datasets.jobs import WorkerSetup, failure_in, run_one
 from worker_cache._datasets.warming import prove
-from worker_cache._errors import UncacheableError
+from worker_cache._errors import GoesLive, UncacheableError
+from worker_cache._records.stores.protocol import Key
 from worker_cache._reflection import generators
+from worker_cache._source.calls.sample_read import Purpose
 from worker_cache._system import processes
 from worker_cache._transport.failures import Failure
 
@@ -49,14 +52,22 @@ def _margin(sizes: list[float], count: int) -> float:
 def _is_enough(sizes: list[float], count: int, seconds: float) -> bool:
     if seconds > _ESTIMATE_SECONDS:
         return len(sizes) >= 4
-    if max(sizes) < 1.05 * min(sizes):
+    if max(sizes) <= 1.05 * min(sizes):
         return len(sizes) >= _FEWEST_SAMPLES and seconds > _BRIEF_SECONDS
     return len(sizes) >= _FEWEST_OF_MIXED_SIZES and _margin(sizes, count) < _WIDE * statistics.mean(sizes)
 
 
 def _measure(skips_errors: bool, view: CacheView) -> tuple[list[float], float, Failure | None]:
     """The bytes of some samples, and the seconds for one. Nothing is stored."""
+    try:
+        return _measure_as_it_is(skips_errors, view)
+    except GoesLive:
+        return _measure_as_it_is(skips_errors, view.renewed())
+
+
+def _measure_as_it_is(skips_errors: bool, view: CacheView) -> tuple[list[float], float, Failure | None]:
     cache, source, count = view.cache, view.source, len(view.all_indices())
+    met: collections.Counter[Key] = collections.Counter()
     sizes: list[float] = []
     times: list[float] = []
     failure = None
@@ -69,7 +80,14 @@ def _measure(skips_errors: bool, view: CacheView) -> tuple[list[float], float, F
             (key,), (argument,) = view.keyed([index])
             start = time.monotonic()
             try:
-                sizes.append(cache.size_if_stored(source, key, argument))
+                if view.live is None:
+                    sizes.append(cache.size_if_stored(source, key, argument))
+                else:
+                    entries = view.live.rehearse(argument, Purpose.ESTIMATING).sizes
+                    sizes.append(sum(entries.values()))
+                    met.update(entries.keys())
+            except GoesLive:
+                raise
             except UncacheableError as error:
                 return [], 0, Failure(UncacheableError(f"{source.describe(argument)}: {error}"))
             except Exception as error:
@@ -82,5 +100,21 @@ def _measure(skips_errors: bool, view: CacheView) -> tuple[list[float], float, F
                 break
     if not sizes:
         return [], 0, failure
+    share = _share_of_new_entries(met, len(sizes), count)
     # The first decode also pays for imports and for opening handles.
-    return sizes, statistics.mean(times[1:] or times), None
+    return [size * share for size in sizes], statistics.mean(times[1:] or times), None
+
+
+def _share_of_new_entries(met: collections.Counter[Key], sampled: int, count: int) -> float:
+    """Of the entries that all samples of a live dataset need, the share that is distinct. Samples may share files."""
+    if not met:
+        return 1
+    frequencies = collections.Counter(met.values())
+    once, twice = frequencies[1], frequencies[2]
+    # Chao's estimate of the entries that were not met, and of how many of those the other samples will meet.
+    if once and twice:
+        unmet = once * once / (2 * twice)
+        more = unmet * (1 - (1 - once / (sampled * unmet + once)) ** (count - sampled))
+    else:
+        more = once / sampled * (count - sampled)
+    return (len(met) + more) / (met.total() / sampled * count)

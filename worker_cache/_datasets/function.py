@@ -6,11 +6,8 @@ import contextlib
 import functools
 import hashlib
 import inspect
-import json
-import reprlib
 import sys
 import types
-import weakref
 from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast, overload
@@ -19,7 +16,6 @@ from worker_cache._cache.cache import Cache
 from worker_cache._cache.reader import read_one
 from worker_cache._cache.stats import CacheStats
 from worker_cache._compat import pickles
-from worker_cache._datasets.call_keys import CallKeys, hidden_functions, signature_of
 from worker_cache._datasets.identities import manifest_for
 from worker_cache._datasets.uncached import uncached_function
 from worker_cache._errors import CacheError
@@ -27,43 +23,14 @@ from worker_cache._records import keys
 from worker_cache._records.disk import temporary
 from worker_cache._records.options import Options, PathLike, require_callable
 from worker_cache._records.shared_state import SharedState
+from worker_cache._source.calls.function import FunctionCalls, name_of, unbound
+from worker_cache._source.calls.keys import hidden_functions, signature_of
 from worker_cache._system import offsets, processes, support
 from worker_cache._system.forks import ForkAware
 from worker_cache._system.shared_blocks import BlockAddress
-from worker_cache._validity.change.watch import Watch
-from worker_cache._validity.identity.parts import function_parts, instance_parts
-from worker_cache._validity.source import Source
+from worker_cache._validity.identity.parts import function_parts
 
 R = TypeVar("R")
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def _unbound(function: Any) -> Any:
-    return function.__func__ if inspect.ismethod(function) else function
-
-
-class _CallSource(Source):
-    """The calls of a function, or of a method on one instance."""
-
-    cure = "out of it, to run on its result."
-    keys_hold_state = True
-
-    def __init__(self, function: Any, name: str, files: Callable[..., Any] | None, instance: object) -> None:
-        self._function, self.name = function, name
-        self.files = None if files is None else lambda call: files(*call[0], **call[1])
-        self.watch = Watch(function) if instance is None else Watch(instance, method=_unbound(function))
-        #: Part of every key. It is a digest of the instance's state, and of any change to what the function reads.
-        self.state = b""
-
-    def decode(self, argument: Call) -> Any:
-        return self._function(*argument[0], **argument[1])
-
-    def describe(self, argument: Call) -> str:
-        shown = [
-            *map(reprlib.repr, argument[0]),
-            *(f"{name}={reprlib.repr(value)}" for name, value in argument[1].items()),
-        ]
-        return f"{self.name}({', '.join(shown)})"
 
 
 class CachedFunction(ForkAware, Generic[R]):
@@ -80,11 +47,9 @@ class CachedFunction(ForkAware, Generic[R]):
         functools.update_wrapper(self, function, updated=())
         super().__init__()
         self._function, self._options, self._key, self._files = function, options, key, files
-        self._name: str = str(getattr(function, "__qualname__", type(function).__name__))
-        self._calls = CallKeys(function, self._name)
-        self._sources: dict[int, _CallSource] = {}
-        self._cache: Cache | None = None
-        self._code_watch: Watch | None = None
+        self._name = name_of(function)
+        self._is_method = False
+        self._open: tuple[Cache, FunctionCalls] | None = None
         # From now on, because the first call may well be made in a forked worker.
         self._offsets = offsets.separate_offsets()
         # A spawned worker runs the decorator again, and finds the parent's run and temporary folder by this label.
@@ -102,81 +67,34 @@ class CachedFunction(ForkAware, Generic[R]):
             with contextlib.suppress(OSError):  # reported at the first call
                 self._lease = temporary.Lease(self._root)
 
-    def _opened(self) -> Cache:
-        # Not at decoration: the helpers and constants further down its module do not exist yet.
+    def _opened(self) -> tuple[Cache, FunctionCalls]:
         with self.mutex:
-            if self._cache is None:
+            if self._open is None:
                 options = self._options
-                self._code_watch = Watch(_unbound(self._function))
-                manifest = manifest_for("function", self._name, None, options, self._code_watch, self._parts)
-                self._cache = Cache.open(options, manifest, self._function, self._shared, self._root)
-            return self._cache
+                calls = FunctionCalls(
+                    self._function,
+                    is_method=self._is_method,
+                    is_fingerprinted=options.fingerprint is not None,
+                    key=self._key,
+                    files=self._files,
+                )
+                manifest = manifest_for("function", self._name, None, options, calls.code_watch, self._parts)
+                self._open = Cache.open(options, manifest, self._function, self._shared, self._root), calls
+            return self._open
 
     def _parts(self, generators: Container[int] | None) -> tuple[dict[str, str], bool]:
-        function, fingerprint = _unbound(self._function), self._options.fingerprint
+        function, fingerprint = unbound(self._function), self._options.fingerprint
         if fingerprint is None:
             return function_parts([function, self._key], generators)
         return {"fingerprint": fingerprint, **dict.fromkeys(hidden_functions(function), "decorated")}, False
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
-        cache = self._cache or self._opened()
-        calls = self._calls
-        if self._key is not None:
-            named = {"key": self._key(*args, **kwargs), **calls.instance_value(args, kwargs)}
-        else:
-            named = calls.values_in(args, kwargs)
-        arguments = b"".join(self._bytes(name, value) for name, value in named.items())
-        bound_to = self._function.__self__ if inspect.ismethod(self._function) else None
-        instance = calls.instance_in(args, kwargs) if calls.is_method else bound_to
-        source = self._source_for(instance, arguments)
-        key = keys.named_key(source.state + arguments)
-        return read_one(cache, source, key, (args, kwargs))  # type: ignore[no-any-return]
-
-    def _bytes(self, name: str, value: Any) -> bytes:
-        try:
-            return keys.argument_bytes(value)
-        except TypeError as error:
-            what = "the result of key=" if self._key is not None else f"the argument {name!r}"
-            raise TypeError(
-                f"cannot cache {self._name}: {what} is or holds a {error}, which cannot be part of a key. "
-                "Pass key=, a function of the same arguments that returns numbers, strings, paths or tuples of them."
-            ) from None
-
-    def _source_for(self, instance: object, arguments: bytes) -> _CallSource:
-        """Instances in the same state share entries. When something that the code reads changes, it gets new ones."""
-        source = self._sources.get(id(instance))
-        if source is not None and not source.watch.state([arguments]).changes:
-            return source
-        fresh = _CallSource(self._function, self._name, self._files, instance)
-        fresh.state = self._state_of(instance, has_changed=source is not None)
-        if source is None:
-            with contextlib.suppress(TypeError):  # an instance without weak references is kept alive by its watch
-                weakref.finalize(instance, self._sources.pop, id(instance), None).atexit = False
-        self._sources[id(instance)] = fresh
-        return fresh
-
-    def _state_of(self, instance: object, *, has_changed: bool) -> bytes:
-        # The cache's identity, or its fingerprint, stands for the code and its globals as they were at the first call.
-        watch = self._code_watch
-        changes = 0 if watch is None else (watch.exact_state() if has_changed else watch.state([b""])).changes
-        prefix = changes.to_bytes(8, "little") if changes else b""
-        fingerprinted = self._options.fingerprint is not None
-        if fingerprinted and (instance is None or self._key is not None):
-            return prefix
-        if instance is None:
-            return _digest_of(function_parts(self._function, None)[0]) if changes else b""
-        parts, has_nameless_handle = instance_parts(instance, _unbound(self._function))
-        if has_nameless_handle and self._key is None:
-            raise TypeError(
-                f"cannot cache {self._name}: it reads an open handle, and nothing tells one {type(instance).__name__} "
-                "from another. Keep the handle's path in an attribute, or pass key= with the path in it."
-            )
-        if fingerprinted:
-            parts = {label: value for label, value in parts.items() if label.startswith(("attribute ", "contents"))}
-        return (prefix if fingerprinted else b"") + _digest_of(parts)
+        cache, calls = self._open or self._opened()
+        source, arguments = calls.keyed(args, kwargs)
+        return read_one(cache, source, keys.named_key(arguments), (args, kwargs))  # type: ignore[no-any-return]
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._calls.is_method |= isinstance(self._function, types.FunctionType)
+        self._is_method = isinstance(self._function, types.FunctionType)
 
     def __get__(self, instance: object, owner: type | None = None) -> CachedFunction[R]:
         return self if instance is None else types.MethodType(self, instance)  # type: ignore[return-value]
@@ -197,17 +115,13 @@ class CachedFunction(ForkAware, Generic[R]):
 
     def stats(self) -> CacheStats:
         """Hits and misses in this run, over all workers, and what the cache holds. It is never `complete`."""
-        contents = self._opened().contents()
+        contents = self._opened()[0].contents()
         self._shared.deliver_warnings()
         return CacheStats(*self._shared.counts(), contents.entries, contents.size, False)
 
     def clear(self) -> None:
         """Delete this function's entries."""
-        self._opened().clear()
-
-
-def _digest_of(parts: dict[str, str]) -> bytes:
-    return keys.named_key(json.dumps(parts, sort_keys=True).encode())
+        self._opened()[0].clear()
 
 
 def _require_same_arguments(name: str, helper: Callable[..., Any] | None, function: Callable[..., Any]) -> None:
@@ -259,6 +173,7 @@ def cached(
 
     Calls are told apart by their arguments, or by what `key` returns for them. For a method, the attributes of the
     instance that it uses count too. `key` and `source_files` take the function's own arguments, `self` included.
+    A function that draws random numbers is not cached, and a warning says so.
     The other arguments are those of `CachedDataset`. The result has `stats()` and `clear()`.
     """
     bare, cache_dir = (cache_dir, None) if callable(cache_dir) else (None, cache_dir)

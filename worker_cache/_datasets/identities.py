@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
 from worker_cache._compat import folders
-from worker_cache._records.disk.manifest import Manifest
+from worker_cache._errors import CacheError
+from worker_cache._records.disk import manifest as manifests
+from worker_cache._records.disk.manifest import NO_DRAWS, Manifest
 from worker_cache._records.options import Options
 from worker_cache._validity.change.watch import Watch
 
@@ -37,3 +40,21 @@ def manifest_for(
 
 def exists(cache_dir: Path | None, manifest: Manifest) -> bool:
     return cache_dir is not None and any(cache_dir.glob(f"{manifest.folder_name}*"))
+
+
+def may_hold_draws(cache_dir: Path | None, manifest: Manifest) -> bool:
+    return any(mark != NO_DRAWS for mark in _marks(cache_dir, manifest))
+
+
+def is_unwatched(cache_dir: Path | None, manifest: Manifest) -> bool:
+    """Whether a cache of this identity exists that does not say whether it holds draws."""
+    return "" in _marks(cache_dir, manifest)
+
+
+def _marks(cache_dir: Path | None, manifest: Manifest) -> list[str]:
+    marks = []
+    for path in () if cache_dir is None else cache_dir.glob(f"{manifest.folder_name}*"):
+        marks.append("")
+        with contextlib.suppress(OSError, CacheError):
+            marks[-1] = manifests.read(path).draws
+    return marks

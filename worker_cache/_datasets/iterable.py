@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -10,30 +12,35 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from worker_cache._cache.cache import Cache
+from worker_cache._datasets import rungs
+from worker_cache._datasets.rungs import Rung
 from worker_cache._datasets.wrapper import Wrapper
-from worker_cache._errors import CacheWarning
+from worker_cache._errors import CacheWarning, GoesLive
 from worker_cache._records.disk import recordings
 from worker_cache._records.disk.recordings import Shard
 from worker_cache._records.options import Options, PathLike, require_choice
+from worker_cache._source import live
+from worker_cache._source.live import LiveCalls
 from worker_cache._streams import passes, reading
 from worker_cache._streams.cursor import Cursor
 from worker_cache._streams.planning import CHECKS
+from worker_cache._streams.watched import END, opened
 from worker_cache._torch import ranks
 from worker_cache._transport.sharing import guard_worker
 from worker_cache._validity.change.watch import OriginalState, Watch
-from worker_cache._validity.source import TO_TRANSFORM, Source
-
-_OTHER_CURES = " Leave shuffling to shuffle=True. If the steps cannot be parted, put @cached on the slow one instead."
+from worker_cache._validity.source import Source
 
 T_co = TypeVar("T_co", covariant=True)
 
 
 class _StreamSource(Source):
-    __slots__ = ("cursor", "is_live", "resumed")
+    __slots__ = ("calls", "cursor", "is_live", "resumed", "stamp_of_pass")
+
+    can_go_live = True
 
     def __init__(self, dataset: Any, files: Any, original: OriginalState | None) -> None:
         self.name = f"{type(dataset).__name__}.__iter__"
-        self.cure = TO_TRANSFORM.format(wrapper="CachedIterableDataset") + _OTHER_CURES
         self.watch = Watch(dataset, original, has_position=True)
         self.files = None if files is None else lambda _: files() if callable(files) else files
         #: That of the latest pass in this process, and the one that the next pass goes on from.
@@ -41,6 +48,12 @@ class _StreamSource(Source):
         self.resumed: Cursor | None = None
         #: Whether the latest pass reads the stream itself.
         self.is_live = False
+        #: None unless the stream is never recorded, and only its calls are cached.
+        self.calls: LiveCalls | None = None
+        self.stamp_of_pass = 0
+
+    def go_live(self, cache: Cache, dataset: Any) -> None:
+        self.calls = LiveCalls(cache, dataset, self.name, lambda _: self.stamp_of_pass, None)
 
     def decode(self, argument: Iterator[Any]) -> Any:
         return next(argument)
@@ -51,6 +64,8 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
 
     The stream shards itself by worker and rank, as it would without a cache, and each shard is recorded apart.
     A replay keeps the recorded order, unless `shuffle` is set: then each worker replays its shard in a new order.
+    A stream that draws random numbers is not recorded, and the files that it decodes are cached instead. With
+    `shuffle`, the draws before its first sample count as its order.
     `source_files` is a path, several, or a function that lists them: when one changes, the stream is recorded again.
     The other arguments are those of `CachedDataset`.
     """
@@ -76,6 +91,8 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         sharing: str | None = "auto",
         allow_pickle: bool = False,
         read_only: bool = False,
+        only: Any = None,
+        freeze_random: bool = False,
     ) -> None:
         options = Options.checked(
             cache_dir, backend, max_size, compression, fingerprint, spot_check, allow_pickle, read_only
@@ -92,6 +109,8 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         self._wrap(
             dataset,
             options,
+            only,
+            freeze_random,
             transform=transform,
             _sharing=sharing,
             _files=source_files,
@@ -101,11 +120,30 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         )
 
     def _open_afresh(self) -> None:
-        source = self._source_like(None)
-        self._open(source, self._manifest("stream", self.dataset, source, {}, {}))
+        if self._options.only:
+            return self._open(rungs.of_named_calls(self.dataset, self._options))
+        source = _StreamSource(self.dataset, self._files, None)
+        whole = Rung(source, self._manifest("stream", self.dataset, source, {}, {}))
+        self._open(rungs.of_whole_samples(whole, self._options))
 
     def _source_like(self, original: OriginalState | None) -> _StreamSource:
-        return _StreamSource(self.dataset, self._files, original)
+        source = _StreamSource(self.dataset, self._files, original)
+        if self._cache.holds_calls:
+            source.go_live(self._cache, self.dataset)
+        return source
+
+    def _catch_up(self) -> None:
+        if self._source.calls is None and self._cache.is_random(self._source):
+            self._step_down(live.manifest_of_files(self._options.backend))
+            self._source.go_live(self._cache, self.dataset)
+
+    def __live_calls__(self) -> LiveCalls | None:
+        self._catch_up()
+        return self._source.calls
+
+    def _what_is_cached(self) -> str:
+        calls = self._source.calls
+        return super()._what_is_cached() if calls is None else calls.describe()
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
@@ -122,6 +160,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         return Shard(*rank, *((0, 1) if info is None else (info.id, info.num_workers)))
 
     def __iter__(self) -> Iterator[T_co]:
+        self._catch_up()
         source, info, shard = self._source, get_worker_info(), self._shard()
         cursor, source.resumed = source.resumed or Cursor(), None
         self._passes += 1
@@ -144,23 +183,45 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
 
     def _transformed(self, cursor: Cursor, shard: Shard, pass_token: object) -> Iterator[T_co]:
         guard_worker(self._sharing)
-        samples = (
-            self._cached(cursor, shard, pass_token) if cursor.own_state is None else self._rest_of_the_stream(cursor)
-        )
-        for sample in samples:
+        for sample in self._samples(cursor, shard, pass_token):
             cursor.served += 1
             yield sample if self.transform is None else self.transform(sample)
         cursor.has_ended = True
 
-    def _rest_of_the_stream(self, cursor: Cursor) -> Iterator[Any]:
-        """The stream resumes by itself. What is left of its pass is no recording."""
-        source, own_state, cursor.own_state = self._source, cursor.own_state, None
-        source.watch.decoding(self.dataset.load_state_dict, own_state)
-        source.is_live = True
-        return passes.unrecorded(self._cache, source, lambda: iter(self.dataset))
+    def _samples(self, cursor: Cursor, shard: Shard, pass_token: object) -> Iterator[Any]:
+        source, start = self._source, functools.partial(iter, self.dataset)
+        if cursor.own_state is not None:
+            # The stream resumes by itself. What is left of its pass is no recording.
+            own_state, cursor.own_state, source.is_live = cursor.own_state, None, True
+            source.watch.decoding(self.dataset.load_state_dict, own_state)
+            is_live = source.calls is not None
+            yield from self._live(opened(start), shard) if is_live else passes.unrecorded(self._cache, source, start)
+        elif source.calls is not None:
+            if cursor.served:
+                self._resume_without_a_recording(cursor)
+            cursor.replays, source.is_live = False, True
+            yield from itertools.islice(self._live(opened(start), shard), cursor.served, None)
+        else:
+            current = passes.Pass(self._cache, source, start, shard, pass_token, cursor, self._shuffle)
+            try:
+                yield from self._cached(current, cursor, shard)
+            except GoesLive:
+                self._catch_up()
+                source.is_live = True
+                rest = self._live(current.unread(), shard, current.position)
+                yield from itertools.islice(rest, max(cursor.served - current.position, 0), None)
 
-    def _cached(self, cursor: Cursor, shard: Shard, pass_token: object) -> Iterator[Any]:
-        current = passes.Pass(self._cache, self._source, lambda: iter(self.dataset), shard, pass_token, cursor)
+    def _live(self, stream: Iterator[Any], shard: Shard, first: int = 0) -> Iterator[Any]:
+        source, calls = self._source, self._source.calls
+        assert calls is not None
+        source.stamp_of_pass = source.stamp(None)
+        for position in itertools.count(first):
+            sample = calls.run(calls.begin((*shard, position)), source.decode, stream)
+            if sample is END:
+                return calls.warn_if_nothing_is_cached()
+            yield sample
+
+    def _cached(self, current: passes.Pass, cursor: Cursor, shard: Shard) -> Iterator[Any]:
         if cursor.served and not current.replays:
             self._resume_without_a_recording(cursor)
         cursor.replays = current.replays and cursor.replays is not False
@@ -218,6 +279,9 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         return self._cache.counts()
 
     def _measure(self) -> tuple[int, int, bool]:
+        if self._cache.holds_calls:
+            contents = self._cache.contents()
+            return contents.entries, contents.size, False
         return reading.measure(self._cache, self._shard())
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import numbers
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -16,24 +15,25 @@ from worker_cache._batching.fused.recipes import Fuser
 from worker_cache._batching.maker import BatchMaker, Task
 from worker_cache._batching.view import CacheView
 from worker_cache._cache.stats import CacheStats, Estimate
-from worker_cache._datasets import estimating, identities, warming
+from worker_cache._datasets import estimating, rungs, warming
 from worker_cache._datasets.jobs import WorkerSetup, run_one
 from worker_cache._datasets.wrapper import Wrapper
-from worker_cache._errors import CacheError, CacheWarning
+from worker_cache._errors import CacheError, CacheWarning, GoesLive
 from worker_cache._records.disk.manifest import Manifest
 from worker_cache._records.options import Options, PathLike, require_callable, require_choice
-from worker_cache._source import steps
+from worker_cache._source import live, steps
+from worker_cache._source.live import LiveSource
 from worker_cache._source.split import Split
 from worker_cache._source.split_source import OriginalSplit, SplitSource, Unsplit
 from worker_cache._source.whole import DatasetSource
 from worker_cache._system import support
+from worker_cache._system.messages import log
 from worker_cache._torch.datasets import length_of, unwrap_subsets
 from worker_cache._transport.sharing import guard_worker
 from worker_cache._validity.change.watch import OriginalState
 from worker_cache._validity.identity.parts import batched_parts
 
 T_co = TypeVar("T_co", covariant=True)
-_log = logging.getLogger("worker_cache")
 
 
 class CachedDataset(Wrapper, Dataset[T_co]):
@@ -43,7 +43,8 @@ class CachedDataset(Wrapper, Dataset[T_co]):
 
     Args:
         dataset: A torchvision, timm, albumentations or MONAI pipeline in it is cached up to its first random step,
-            and the rest runs on every read. Other random work belongs in `transform`.
+            and the rest runs on every read. If it draws random numbers in any other way, it runs on every read, and
+            the image, audio and volume files that it decodes are cached.
         cache_dir: A folder for persistent caches. With None, the cache is deleted when the run ends.
         transform: Applied to the sample on every read, after the cache. A pipeline for images gets the image.
         backend: "mmap" or "lmdb".
@@ -57,10 +58,12 @@ class CachedDataset(Wrapper, Dataset[T_co]):
             run out, "file_system" always does, and None never does.
         allow_pickle: Store other objects with pickle. Reading such a cache can run code from it.
         read_only: Open a finished cache, and write nothing.
-        freeze_random: Cache the whole sample with its random draws, and do not warn of that.
+        freeze_random: Cache the whole sample with its random draws, so that every epoch repeats them.
         fuse: Run the known torchvision steps as one compiled pass. Needs the extra `fuse`. Its crops and flips follow
             torchvision's distributions, and its pixels are within 2 levels of 255 of torchvision's.
         decode_batch: Decode up to this many misses at once, through the dataset's own `__getitems__`.
+        only: Cache these calls alone, and run the rest on every read. It is the name of a method of the dataset or of
+            something that it holds, such as "reader.frame", a function, a method of a class, or a list of those.
     """
 
     _subsets: list[Subset[Any]]
@@ -85,19 +88,19 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         freeze_random: bool = False,
         fuse: bool = False,
         decode_batch: int | None = None,
+        only: Any = None,
     ) -> None:
         options = Options.checked(
             cache_dir, backend, max_size, compression, fingerprint, spot_check, allow_pickle, read_only
         )
-        require_choice("freeze_random", freeze_random, (True, False))
         require_choice("fuse", fuse, (True, False))
-        options = dataclasses.replace(options, freeze_random=freeze_random, fuse=fuse, decode_batch=decode_batch)
+        options = dataclasses.replace(options, fuse=fuse, decode_batch=decode_batch)
         _require_map_style(dataset)
         _require_batches("decode_batch", decode_batch, unwrap_subsets(dataset)[1])
         require_callable("source_files", source_files)
         if fuse and support.is_linux():
             segments.compiled()  # now, so that the workers do not each compile it
-        self._wrap(dataset, options, transform=transform, _sharing=sharing, _files=source_files)
+        self._wrap(dataset, options, only, freeze_random, transform=transform, _sharing=sharing, _files=source_files)
 
     def _find_inner(self) -> Any:
         subsets, inner = unwrap_subsets(self.dataset)
@@ -106,45 +109,50 @@ class CachedDataset(Wrapper, Dataset[T_co]):
 
     def _open_afresh(self) -> None:
         inner, options = self._find_inner(), self._options
-        source = DatasetSource(inner, self._files, None, options.decode_batch)
-        manifest = self._manifest_of(inner, source, {})
-        split = Split(inner, fuser=Fuser() if options.fuse else None)
-        if split.cuts and not options.freeze_random:
-            split_source = SplitSource(split, self._files, None, Unsplit(source, manifest), options.decode_batch)
-            parts = {"cached steps": split.cached_steps()}
-            split_manifest = dataclasses.replace(
-                self._manifest_of(split.copy, split_source, parts), steps=split.describe()
-            )
-            exists = (identities.exists(options.cache_dir, each) for each in (split_manifest, manifest))
-            # With nothing to write to, a cache that has its draws frozen is better than none.
-            if not options.read_only or list(exists) != [False, True]:
-                source, manifest = split_source, split_manifest
-                _log.info("The steps of %s are split. %s", source.name, split.describe())
-        self._open(source, manifest)
+        if options.only:
+            return self._open(rungs.of_named_calls(inner, options))
+        self._open(rungs.of_dataset(inner, options, self._files, self._manifest_of))
+        if isinstance(self._source, SplitSource):
+            log.info("The steps of %s are split. %s", self._source.name, self._source.split.describe())
 
     def _manifest_of(self, dataset: Any, source: DatasetSource, parts: dict[str, str]) -> Manifest:
         batched = batched_parts(dataset) if self._options.fingerprint is None else {}
         return self._manifest("dataset", dataset, source, parts, batched)
 
-    def _source_like(self, original: OriginalState | OriginalSplit) -> DatasetSource:
+    def _source_like(self, original: OriginalState | OriginalSplit | None) -> DatasetSource:
         inner, decode_batch = self._find_inner(), self._options.decode_batch
+        if self._cache.holds_calls:
+            return LiveSource(self._cache, inner, self._files)
         if not isinstance(original, OriginalSplit):
             Split(inner)  # this tells the codec of the steps that this process has
             return DatasetSource(inner, self._files, original, decode_batch)
         unsplit = original.unsplit and Unsplit(
             DatasetSource(inner, self._files, original.unsplit[0], decode_batch), original.unsplit[1]
         )
-        split = Split(inner, original.counts, Fuser() if self._options.fuse else None)
+        fuser = Fuser() if self._options.fuse else None
+        split = Split(inner, original.counts, fuser, trusts_unknown_steps=original.trusts_unknown_steps)
         return SplitSource(split, self._files, original.own, unsplit, decode_batch)
 
     def _catch_up(self) -> None:
         source = self._source
-        if not isinstance(source, SplitSource):
+        if isinstance(source, LiveSource):
             return
-        source.split.follow_original()
-        if source.unsplit is not None and (unsplit := source.unsplit_if_disproved(self._cache)) is not None:
-            cache = self._cache.replaced_by(unsplit.manifest, type(self._inner))
-            vars(self).update(_cache=cache, _source=unsplit.source)
+        if self._cache.is_random(source):
+            self._step_down(live.manifest_of_files(self._options.backend))
+            live_source = self._source_like(None)
+            live_source.drawn = source.drawn
+            vars(self)["_source"] = live_source
+        elif isinstance(source, SplitSource):
+            source.split.follow_original()
+            if source.unsplit is not None and (unsplit := source.unsplit_if_disproved(self._cache)) is not None:
+                self._step_down(unsplit.manifest)
+                vars(self)["_source"] = unsplit.source
+
+    def _what_is_cached(self) -> str:
+        source = self._source
+        if isinstance(source, LiveSource):
+            return source.calls.describe()
+        return source.split.describe() if isinstance(source, SplitSource) else super()._what_is_cached()
 
     def __cache_view__(self) -> CacheView:
         if self._subsets:
@@ -167,8 +175,6 @@ class CachedDataset(Wrapper, Dataset[T_co]):
 
     def __repr__(self) -> str:
         view, parts = self.__cache_view__(), [super().__repr__().removesuffix(")")]
-        if isinstance(view.source, SplitSource):
-            parts.append(view.source.split.describe())
         if self._options.fuse:
             fusion = view.fusion
             parts.append(f"fused: {'nothing' if fusion is None else ', '.join(fusion.known_steps())}")
@@ -191,7 +197,10 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         guard_worker(self._sharing)
         view = self.__cache_view__()
         if len(indices) == 1 and view.reads_singly():
-            return [view.read_one(indices[0])]
+            try:
+                return [view.read_one(indices[0])]
+            except GoesLive:
+                view = self.__cache_view__()
         samples: list[Any] = BatchMaker(Caches(self, [view])).make(Task(indices)).batch
         return samples
 
@@ -208,6 +217,8 @@ class CachedDataset(Wrapper, Dataset[T_co]):
 
     def _measure(self) -> tuple[int, int, bool]:
         contents, length = self._cache.contents(), length_of(self.dataset)
+        if self._cache.holds_calls:
+            return contents.entries, contents.size, self._cache.is_warmed_whole()
         complete = length is not None and self.__cache_view__().is_complete(contents, length)
         return contents.entries, contents.size, complete
 
@@ -248,8 +259,8 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         return estimating.estimate(self.__cache_view__(), setup)
 
     def clear(self) -> None:
-        warming.prove(self.__cache_view__(), WorkerSetup(1), range(length_of(self.dataset) or 0))
-        if self._current_cache().has_other_variants():
+        view = warming.prove(self.__cache_view__(), WorkerSetup(1), range(length_of(self.dataset) or 0))
+        if view.live is None and self._current_cache().has_other_variants():
             run_one(self.__cache_view__(), WorkerSetup(1), warming.settle)
         super().clear()
 

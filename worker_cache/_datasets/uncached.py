@@ -94,6 +94,9 @@ class _UncachedStream(Uncached):
     def __recorded_lengths__(self, workers: int) -> None:
         return None
 
+    def __live_calls__(self) -> None:
+        return None
+
     def __counts__(self) -> tuple[int, int]:
         return 0, 0
 

@@ -17,11 +17,13 @@ from tqdm.auto import tqdm
 from worker_cache._batching.view import CacheView
 from worker_cache._datasets import bad_samples
 from worker_cache._datasets.jobs import JobPool, WorkerSetup, failure_in, run_one
+from worker_cache._errors import GoesLive
 from worker_cache._records.disk.folder import size_of
 from worker_cache._records.disk.sizes import format_size
 from worker_cache._records.keys import plain_index
 from worker_cache._records.stores.protocol import Key
 from worker_cache._reflection import generators
+from worker_cache._source.calls.sample_read import Purpose
 from worker_cache._system import processes
 from worker_cache._transport.failures import Failure
 
@@ -45,6 +47,7 @@ class _Report(NamedTuple):
     #: Nothing more can be stored.
     stop: bool = False
     failure: Failure | None = None
+    has_lost_an_entry: bool = False
 
 
 def settle(view: CacheView) -> bool:
@@ -67,8 +70,19 @@ def warm(
     view: CacheView, setup: WorkerSetup, indices: Iterable[Any] | None, progress: bool, fill_options: FillOptions
 ) -> dict[Any, str]:
     """Returns the samples that were skipped."""
-    cache = view.cache
     wanted = view.all_indices() if indices is None else list(indices)
+    failed = _warm(view, setup, wanted, progress, fill_options)
+    return _warm(view.renewed(), setup, wanted, progress, fill_options) if _has_gone_live(view) else failed
+
+
+def _has_gone_live(view: CacheView) -> bool:
+    return view.live is None and view.renewed().live is not None
+
+
+def _warm(
+    view: CacheView, setup: WorkerSetup, wanted: Sequence[Any], progress: bool, fill_options: FillOptions
+) -> dict[Any, str]:
+    cache = view.cache
     options = cache.options
     if not options.lacks_write_permission or view.missing(wanted, cache.contents()):
         cache.require_writable("warm")
@@ -79,14 +93,12 @@ def warm(
         view = prove(view, setup, [index])
     cache = view.cache
     view.source.watch.begin_epoch()
-    # After a `worker_init_fn`, only a worker knows what state the dataset is in.
-    settled = setup.worker_init_fn is None and cache.settled_generation(view.source) is not None
-    has_entries = cache.has_other_variants() or cache.contents().entries
+    has_entries = view.live is None and (cache.has_other_variants() or cache.contents().entries)
     # The check comes first, because it may move the dataset to another folder.
-    if not settled and has_entries and not run_one(view, setup, settle):
+    if has_entries and not _is_usable(view, setup):
         return {}
     batch_size = fill_options.batch_size or view.source.batch_size
-    if not setup.count and (fill_options.batch_size or options.decode_batch):
+    if not setup.count and view.live is None and (fill_options.batch_size or options.decode_batch):
         cache.keep_checks_in_this_process()
     todo = wanted if view.source.files is not None else view.missing(wanted, cache.contents())
     # One bar for each machine: every rank walks all of the missing samples, whoever decodes them.
@@ -110,10 +122,21 @@ def warm(
             pool, bar, view, fill_options, max(setup.count, 1), batch_size, has_decoded_any=bool(has_entries)
         )
         failed = filling.run(todo)
+        bar.leave = not _has_gone_live(view)
+    if view.live is not None:
+        if isinstance(wanted, range):
+            cache.note_warmed(is_whole=filling.has_stored_all and not failed and not view.live.calls.caches_nothing)
+        return failed
     warned = cache.topics_warned_of()
     if fill_options.skips_errors and "fallback" in warned and warned.isdisjoint(("full", "failed", "changed")):
         return {**dict.fromkeys(map(plain_index, view.missing(todo, cache.contents())), bad_samples.FALLBACK), **failed}
     return failed
+
+
+def _is_usable(view: CacheView, setup: WorkerSetup) -> bool:
+    # After a `worker_init_fn`, only a worker knows what state the dataset is in.
+    is_settled = setup.worker_init_fn is None and view.cache.settled_generation(view.source) is not None
+    return is_settled or run_one(view, setup, settle)
 
 
 @dataclasses.dataclass
@@ -127,6 +150,7 @@ class _Filling:
     #: Whether any sample is known to decode.
     has_decoded_any: bool
     failed: dict[Any, str] = dataclasses.field(default_factory=dict)
+    has_stored_all: bool = True
 
     def run(self, todo: Sequence[Any]) -> dict[Any, str]:
         # First whatever nobody else is decoding, then the rest. That shares the work between ranks with no barrier.
@@ -135,7 +159,7 @@ class _Filling:
             self._pass(bad_samples.spread(todo), wait=True, shows=False)
         if busy and (self.has_decoded_any or not self.failed):
             self._pass(busy, wait=True)
-        if self.failed and not self.has_decoded_any:
+        if self.failed and not self.has_decoded_any and not _has_gone_live(self.view):
             raise bad_samples.giving_up(self.failed)
         return self.failed
 
@@ -153,6 +177,7 @@ class _Filling:
                 self.has_decoded_any |= report.done > 0
                 self.bar.set_postfix_str(format_size(size_of(self.view.cache.path)), refresh=False)
                 self.bar.update((report.done + len(report.failed)) * shows)
+                self.has_stored_all &= not (report.stop or report.has_lost_an_entry)
                 if report.stop:
                     return []
                 if not wait and not self.has_decoded_any and len(self.failed) >= bad_samples.FAILURES_BEFORE_PROBING:
@@ -190,27 +215,36 @@ class _Schedule:
 
 
 def _fill(wait: bool, fill_options: FillOptions, indices: list[Any], view: CacheView) -> _Report:
-    cache, source = view.cache, view.source
-    start, done = time.monotonic(), 0
+    cache, source, live = view.cache, view.source, view.live
+    start, done, stop, has_lost_an_entry = time.monotonic(), 0, False, False
     busy: list[Any] = []
     failed: dict[Any, str] = {}
     with generators.preserved(source.watch.generators if not processes.is_helper() else ()):
-        stored, batch_failure = _fill_in_batches(indices, fill_options, view)
+        stored, failure = _fill_in_batches(indices, fill_options, view) if live is None else (set(), None)
         for index in indices:
             try:
                 (key,), (argument,) = view.keyed([index])
-                if key not in stored and not view.cache.may_store(source):
-                    return _Report(done, busy, time.monotonic() - start, failed, stop=True)
-                if key in stored or cache.store(source, key, argument, wait=wait):
+                if live is not None:
+                    has_lost_an_entry |= live.rehearse(argument, Purpose.WARMING).has_lost_an_entry
+                    done += 1
+                    stop = has_lost_an_entry and "full" in cache.topics_warned_of()
+                elif key not in stored and not cache.may_store(source):
+                    stop = True
+                elif key in stored or cache.store(source, key, argument, wait=wait):
                     done += 1
                 else:
                     busy.append(index)
+            except GoesLive:
+                stop = True
             except Exception as error:
                 if not fill_options.skips_errors or isinstance(error, Warning):
                     return _Report(done, busy, time.monotonic() - start, failed, failure=failure_in(error, index))
                 failed[plain_index(index)] = bad_samples.describe(view, index, error)
+            if stop:
+                break
     # A batch that fails although its samples do not, as for lack of memory, is no bad file.
-    return _Report(done, busy, time.monotonic() - start, failed, failure=None if failed else batch_failure)
+    failure = None if failed or stop else failure
+    return _Report(done, busy, time.monotonic() - start, failed, stop, failure, has_lost_an_entry)
 
 
 def _fill_in_batches(indices: list[Any], fill_options: FillOptions, view: CacheView) -> tuple[set[Key], Failure | None]:

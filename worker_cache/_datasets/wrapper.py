@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Container
 from pathlib import Path
 from types import TracebackType
@@ -12,10 +13,12 @@ from worker_cache._cache.stats import CacheStats
 from worker_cache._datasets import uncached
 from worker_cache._datasets.forwarding import forwarded
 from worker_cache._datasets.identities import manifest_for
+from worker_cache._datasets.rungs import Rung
 from worker_cache._errors import CacheWarning
 from worker_cache._records.disk.manifest import Manifest
 from worker_cache._records.options import Options, require_callable, require_choice
 from worker_cache._records.shared_state import SharedState
+from worker_cache._source.calls import only
 from worker_cache._system import support
 from worker_cache._torch import probes
 from worker_cache._torch.datasets import length_of, unwrap_subsets
@@ -47,7 +50,11 @@ class Wrapper:
     _files: Callable[[Any], Any] | None
     _final_stats: CacheStats | None
 
-    def _wrap(self, dataset: Any, options: Options, **own: Any) -> None:
+    def _wrap(self, dataset: Any, options: Options, named_calls: Any, freeze_random: bool, **own: Any) -> None:
+        require_choice("freeze_random", freeze_random, (True, False))
+        options = dataclasses.replace(options, only=only.checked(named_calls), freeze_random=freeze_random)
+        if options.only and freeze_random:
+            raise ValueError("only= runs the dataset live, and freeze_random=True caches it whole. Give one of them.")
         require_callable("transform", own["transform"])
         require_choice("sharing", own["_sharing"], STRATEGIES)
         vars(self).update(own, dataset=dataset, _options=options, _final_stats=None)
@@ -63,7 +70,7 @@ class Wrapper:
         raise NotImplementedError
 
     def _source_like(self, original: Any) -> Source:
-        """The source for a copy of a wrapper whose run goes on."""
+        """The source that goes with the cache, for a dataset that runs live or a copy whose run goes on."""
         raise NotImplementedError
 
     def _measure(self) -> tuple[int, int, bool]:
@@ -84,9 +91,18 @@ class Wrapper:
         length = length_of(dataset) if kind == "dataset" else None
         return manifest_for(kind, type(dataset).__name__, length, options, source.watch, find_parts, batched_parts)
 
-    def _open(self, source: Source, manifest: Manifest) -> None:
-        cache = Cache.open(self._options, manifest, type(unwrap_subsets(self.dataset)[1]), SharedState.start())
-        vars(self).update(_cache=cache, _source=source)
+    def _open(self, rung: Rung) -> None:
+        code = type(unwrap_subsets(self.dataset)[1])
+        vars(self)["_cache"] = Cache.open(self._options, rung.manifest, code, SharedState.start())
+        vars(self)["_source"] = rung.source or self._source_like(None)
+
+    def _step_down(self, manifest: Manifest) -> None:
+        """Use another cache for the rest of the run."""
+        vars(self)["_cache"] = self._cache.replaced_by(manifest, type(unwrap_subsets(self.dataset)[1]))
+
+    def _what_is_cached(self) -> str:
+        """Nothing if that is simply the samples."""
+        return "cached: whole samples, with any draws frozen" if self._options.freeze_random else ""
 
     def _catch_up(self) -> None:
         """Take in what has happened to the dataset, and what other processes have found out about it."""
@@ -100,7 +116,8 @@ class Wrapper:
         if state["_cache"] is None:
             self._open_afresh()  # a pickle that has outlived its run may meet other code
         else:
-            vars(self).update(_cache=state["_cache"].copy(), _source=self._source_like(state["_source"]))
+            vars(self)["_cache"] = state["_cache"].copy()
+            vars(self)["_source"] = self._source_like(state["_source"])
 
     def __getattr__(self, name: str) -> Any:
         # Special methods are never forwarded: torch would find the inner `__getitems__` and bypass the cache.
@@ -142,7 +159,8 @@ class Wrapper:
         return length_of(self.dataset) != 0
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({type(self.dataset).__name__}, path={str(self.path)!r})"
+        path, cached = str(self.path), self._what_is_cached() or "cached: whole samples"
+        return f"{type(self).__name__}({type(self.dataset).__name__}, path={path!r}, {cached})"
 
     def _current_cache(self) -> Cache:
         """The cache, pointed at the folder of the dataset as it is now."""
@@ -161,7 +179,7 @@ class Wrapper:
             return self._final_stats
         self._current_cache().deliver_warnings()
         hits, misses = self._cache.counts()
-        return CacheStats(hits, misses, *self._measure())
+        return CacheStats(hits, misses, *self._measure(), _cached=self._what_is_cached())
 
     def clear(self) -> None:
         """Delete this dataset's entries. Other processes may go on reading, and will decode again."""

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch.utils.data
 
 from worker_cache._batching.caches import caches_of
+from worker_cache._datasets.iterable import CachedIterableDataset
 from worker_cache._loader import epochs, resuming
 from worker_cache._loader.iterator import BatchIterator, History, new_meter
 from worker_cache._loader.stats import LoaderStats
@@ -54,8 +55,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def stats(self) -> LoaderStats:
         """The current or last epoch: its route, and how long the loop waited. Print it for advice."""
-        meter = _history_of(self).meter or new_meter(self, caches_of(self.dataset))
-        return meter.stats(self.num_workers, processes.usable_cpus())
+        caches = caches_of(self.dataset)
+        meter = _history_of(self).meter or new_meter(self, caches)
+        if isinstance(self.dataset, CachedIterableDataset):
+            calls = self.dataset.__live_calls__()
+        else:
+            calls = next((view.live.calls for view in (caches.views if caches else ()) if view.live), None)
+        return meter.stats(self.num_workers, processes.usable_cpus(), calls)
 
 
 def _history_of(loader: DataLoader[Any]) -> History:

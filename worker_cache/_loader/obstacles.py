@@ -20,6 +20,7 @@ class Obstacle(NamedTuple):
     cure: str
 
 
+LIVE = Obstacle("the dataset runs live", "")
 OF_USERS_WORK = {
     UsersWork.DECODING: Obstacle(
         "not every sample is in the cache, or the cache is not in use",
@@ -40,6 +41,8 @@ def obstacle_of(loader: DataLoader[Any], caches: Caches | None) -> Obstacle | No
     if caches is None:
         reason = f"the dataset is a {type(loader.dataset).__name__}, and not a CachedDataset or made only of them"
         return Obstacle(reason, "Wrap it in CachedDataset, as the outermost wrapper.")
+    if any(view.live for view in caches.views):
+        return LIVE
     if loader.batch_sampler is None:
         return Obstacle("batch_size is None", "Give the loader a batch_size.")
     if loader.collate_fn != default_collate:

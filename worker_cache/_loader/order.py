@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +24,7 @@ from worker_cache._loader.bookmark import EPOCH, FIRST_DRAW, START, Bookmark
 from worker_cache._loader.draws import Generators, PrivateStates, States, samplers_of
 from worker_cache._reflection import generators
 from worker_cache._reflection.generators import TORCH
+from worker_cache._system import messages
 from worker_cache._torch.datasets import length_of
 
 _AS_THEY_ARE = contextlib.nullcontext()
@@ -153,7 +153,7 @@ class Order:
                 "The sampler has not repeated the order that it had when the loader's state was saved, so the rest of "
                 "this epoch may repeat or leave out samples. Draw the whole order at once, from a seed or a generator."
             )
-            warnings.warn(message, CacheWarning, stacklevel=2)
+            messages.warn(message, CacheWarning)
 
     def receive(self) -> None:
         """The loop has got one more batch."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -17,6 +16,7 @@ from worker_cache._loader.bookmark import Bookmark
 from worker_cache._loader.draws import Generators, samplers_of
 from worker_cache._loader.order import Order
 from worker_cache._reflection.generators import TORCH
+from worker_cache._system import messages
 
 
 def bookmark_of(loader: DataLoader[Any], order: Order | None) -> Bookmark:
@@ -84,4 +84,4 @@ def is_overtaken(loader: DataLoader[Any], mark: Bookmark) -> bool:
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, CacheWarning, stacklevel=4)
+    messages.warn(message, CacheWarning)

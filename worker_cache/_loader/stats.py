@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from worker_cache._loader.obstacles import Obstacle
+from worker_cache._loader.obstacles import LIVE, Obstacle
+from worker_cache._source.live import LiveCalls
 
 #: A loop that waits for less of its time than this has little to gain.
 _SMALL_SHARE = 0.1
@@ -17,6 +18,8 @@ class _Details(NamedTuple):
     hits: int = 0
     misses: int = 0
     cure: str = ""
+    #: For a dataset that runs live, what caching its decoding saves.
+    gain: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +40,12 @@ class LoaderStats:
         route = f"Route: {self.route}{f', because {self.reason}' if self.reason else ''}."
         if not self.batches:
             return f"{route}\nNo batch has been read yet."
-        hits, misses, cure = self._details
+        hits, misses, cure, gain = self._details
         share = self.waited / self.seconds
         rate = f"{hits * 100 // (hits + misses)}% of reads were hits" if hits + misses else "No cache was read"
         time = f"{self.batches:,} batches in {self.seconds:.3g} s, of which the loop waited {share:.0%}. {rate}."
-        return f"{route}\n{time}\n{'The loader is not the bottleneck.' if share < _SMALL_SHARE else cure}"
+        advice = "The loader is not the bottleneck." if share < _SMALL_SHARE else cure
+        return "\n".join(filter(None, (route, time, gain, advice)))
 
 
 class Meter:
@@ -62,12 +66,16 @@ class Meter:
     def finish(self) -> None:
         self._last_counts = self._last_counts or self._counts()
 
-    def stats(self, workers: int, cpus: int) -> LoaderStats:
+    def stats(self, workers: int, cpus: int, live: LiveCalls | None) -> LoaderStats:
         """The epoch lasts until the loop last asked for a batch."""
+        if live is not None:  # which the epoch itself may have shown
+            self.obstacle = LIVE
         hits, misses = (
             now - then for now, then in zip(self._last_counts or self._counts(), self._first_counts, strict=True)
         )
-        details = _Details(hits, misses, self._cure(workers, cpus, is_filling=misses > hits))
+        details = _Details(
+            hits, misses, self._cure(workers, cpus, is_filling=misses > hits), "" if live is None else live.advice()
+        )
         reason = "" if self.obstacle is None else self.obstacle.reason
         return LoaderStats(self.route, reason, self.batches, self._latest - self._start, self.waited, details)
 

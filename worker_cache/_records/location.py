@@ -14,12 +14,14 @@ from typing import Any, Protocol
 from worker_cache._errors import CacheError, CacheFullWarning, CacheWarning, DamageError, StaleCacheWarning
 from worker_cache._records import new_caches, open_folders
 from worker_cache._records.disk import folder as folders
+from worker_cache._records.disk import manifest as manifests
 from worker_cache._records.disk import temporary
 from worker_cache._records.disk.folder import Folder
 from worker_cache._records.disk.manifest import Manifest
 from worker_cache._records.options import Options
 from worker_cache._records.shared_state import SharedState
 from worker_cache._system import processes, space
+from worker_cache._system.locks import locked_folder
 from worker_cache._system.shared_blocks import BlockAddress
 
 #: What a store can raise. None of it may end a training run.
@@ -64,6 +66,8 @@ class Location:
         self.changes = 0
         self._retry_at = 0.0
         self.closed = False
+        #: Whether a folder that is absent stays so until `create` is called.
+        self._waits_for_an_entry = manifest.kind == manifests.FILES
 
     def hold(self) -> None:
         """Keep a temporary cache in being for as long as this object lives."""
@@ -76,6 +80,8 @@ class Location:
         `code` is the dataset's class, or the function.
         """
         options = self.options
+        if self._waits_for_an_entry:
+            return self.hold()
         if options.read_only and not self._numbers_on_disk():
             raise CacheError(new_caches.why_no_match(self.root, self.manifest))
         wrapping = self._wrapping = new_caches.Wrapping(self.root, self.manifest, code)
@@ -193,10 +199,8 @@ class Location:
 
     def indices_that_differ(self) -> list[int]:
         """The indices at which variants are known to differ."""
-        manifests = folders.readable_manifests(self.root).values()
-        return [
-            each.differs_at for each in manifests if each.seed == self.manifest.seed and each.differs_at is not None
-        ]
+        found = folders.readable_manifests(self.root).values()
+        return [each.differs_at for each in found if each.seed == self.manifest.seed and each.differs_at is not None]
 
     def open(self, path: Path, manifest: Manifest | None = None) -> Folder:
         if self.options.cache_dir is None:
@@ -236,6 +240,10 @@ class Location:
         if self.closed:
             raise CacheError(f"This cache of {self.manifest.name} was closed. Wrap it again to go on reading.")
         self.let_go()
+        return None if self._waits_for_an_entry and not self.path_of(variant).exists() else self.create(variant)
+
+    def create(self, variant: int = 0) -> Folder | None:
+        """Open the folder, and make it if it is absent."""
         if time.monotonic() >= self._retry_at:
             try:
                 return self._open_variant(variant)
@@ -243,6 +251,23 @@ class Location:
                 self._retry_at = time.monotonic() + 1
                 self.report(error)
         return None
+
+    def serves_frozen_draws(self) -> bool:
+        """Whether the user has asked for a cache that may hold draws."""
+        options = self.options
+        is_asked_read_only = options.read_only and not options.lacks_write_permission
+        if options.freeze_random or not is_asked_read_only:
+            return options.freeze_random
+        folder = self.opened or self.folder()
+        return folder is not None and folder.manifest.draws != manifests.NO_DRAWS
+
+    def mark_as_frozen(self) -> None:
+        """Call this before a draw is stored in a cache that has no mark."""
+        folder = self.folder()
+        if folder is not None and folder.locks is not None and folder.manifest.draws != manifests.FROZEN:
+            with contextlib.suppress(OSError), locked_folder(folder.path):
+                folder.manifest = dataclasses.replace(folder.manifest, draws=manifests.FROZEN)
+                manifests.write(folder.path, folder.manifest)
 
     def note_structure_checked(self, folder: Folder) -> None:
         """The store has been read, so the other processes of the run need not check its structure again."""
@@ -286,13 +311,13 @@ class Location:
             self._lease.release()
 
     def remove_if_empty(self) -> None:
-        folder = self.opened
+        """From then on, the folder is made only by `create`."""
+        self._waits_for_an_entry = True
         with contextlib.suppress(*FAULTS):
-            if (
-                folder is not None
-                and folder.locks is not None
-                and not len(folder.store.dense_keys()) + len(folder.store.named_keys())
-            ):
+            folder = self.folder()
+            if folder is None or folder.locks is None or folders.recordings_in(folder.path):
+                return
+            if not len(folder.store.dense_keys()) and not folder.store.named_keys():
                 folders.remove(folder.path)
 
     def copy(self) -> Location:

@@ -6,7 +6,7 @@ import weakref
 from pathlib import Path
 
 from worker_cache._records.disk import folder as folders
-from worker_cache._records.disk.manifest import Manifest
+from worker_cache._records.disk.manifest import FROZEN, Manifest
 
 #: The parts of an identity in which the shards of one dataset differ.
 _DATA_PARTS = ("attribute ", "contents", "length", "fingerprint", "cached steps")
@@ -38,8 +38,8 @@ def nearest(root: Path, manifest: Manifest, *, same_name: bool) -> tuple[Path, M
 
 def why_new(root: Path, manifest: Manifest, *, has_fingerprint: bool) -> str | None:
     other = nearest(root, manifest, same_name=True)
-    # A dataset that cannot be split makes a cache of each kind, of which it keeps only one.
-    if other is None or bool(other[1].steps) != bool(manifest.steps):
+    # One dataset may make a cache of each form, of which it keeps only one.
+    if other is None or _form(other[1]) != _form(manifest):
         return None
     message = (
         f"Starting a new cache for {manifest.name}, because it differs from {other[0]}: "
@@ -51,6 +51,10 @@ def why_new(root: Path, manifest: Manifest, *, has_fingerprint: bool) -> str | N
             'pass fingerprint="a-name-and-version" so that copies do not pile up.'
         )
     return f"{message} `worker-cache prune` removes old caches."
+
+
+def _form(manifest: Manifest) -> tuple[str, bool, bool]:
+    return manifest.kind, bool(manifest.steps), manifest.draws == FROZEN
 
 
 def why_no_match(root: Path, manifest: Manifest) -> str:

@@ -32,6 +32,8 @@ class Options:
     decode_batch: int | None = None
     #: Whether it is read-only because this user may not write to it.
     lacks_write_permission: bool = False
+    #: The calls that `only=` names.
+    only: tuple[object, ...] = ()
 
     @classmethod
     def checked(

@@ -7,8 +7,6 @@ import dataclasses
 import functools
 import os
 import pickle
-import sys
-import warnings
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worker_cache._records.disk.recordings import Shard
+from worker_cache._system import messages
 from worker_cache._system.locks import Hold
 from worker_cache._system.shared_blocks import BlockAddress, SharedBlock
 
@@ -67,13 +66,19 @@ class Facts:
     #: Decodes that the checks have added, and how many of them only repeated a miss.
     check_decodes: int = 0
     repeats: int = 0
-    randomness_known: bool = False
+    #: By the name of the user's code, how it has shown that it is random.
+    random_code: dict[str, str] = dataclasses.field(default_factory=dict)
+    #: Whether two decodes of a sample have shown that the generators are seeded from its index.
+    seeds_from_index: bool = False
     slowest_decode: float = 0.0
 
     #: Whether a batch of decodes gives what single ones do. None until one has been compared.
     batches_agree: bool | None = None
     #: Whether `warm(0)` has run a batched decoder here, such as a model on a GPU, which no worker must call.
     is_checked_in_main_process: bool = False
+
+    #: For a dataset that runs live, the generation of the folder into which `warm` has stored all that it met.
+    warmed_whole: object = None
 
     #: By the shard of a rank's first worker.
     plans: dict[Shard, PassPlan] = dataclasses.field(default_factory=dict)
@@ -92,8 +97,8 @@ class SharedState:
         self.address = block.address
         #: Adds hits and misses to the run's totals.
         self.count = block.count
-        #: Memory for the table of checked records.
-        self.table = block.table
+        #: Memory for the table of checked records, and for the figures of a dataset that runs live.
+        self.table, self.scratch = block.table, block.scratch
         self._latest = (0, Facts())
         _states[self.address] = self
 
@@ -154,7 +159,7 @@ class SharedState:
             if is_first and relay:
                 facts.undelivered.append((category, message))
         if is_first and not relay:
-            _warn(message, category)
+            messages.warn(message, category)
 
     def deliver_warnings(self) -> None:
         """Give the warnings that workers have passed on."""
@@ -163,7 +168,7 @@ class SharedState:
         with self.editing() as facts:
             due, facts.undelivered = facts.undelivered, []
         for category, message in due:
-            _warn(message, category)
+            messages.warn(message, category)
 
 
 class Tally:
@@ -185,14 +190,6 @@ def _hand_in(states: list[SharedState], hits: NDArray[np.int64], owner: int) -> 
         count = int(hits[number])
         hits[number] -= count
         states[number].count(count, 0)
-
-
-def _warn(message: str, category: type[Warning]) -> None:
-    """Warn at the nearest line of the user's own code."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("worker_cache", "torch"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
 
 
 def relay_warnings() -> None:

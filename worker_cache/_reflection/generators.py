@@ -5,11 +5,15 @@ from __future__ import annotations
 import base64
 import contextlib
 import random
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+
+from worker_cache._reflection.idle_draws import draws_idly
+from worker_cache._reflection.origins import is_from
 
 GENERATOR_TYPES = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 TORCH = "torch"
@@ -17,15 +21,12 @@ GLOBAL: dict[str, Any] = {TORCH: torch.default_generator, "random": random, "num
 
 
 class Held:
-    """The generators that a dataset holds.
-
-    Every step of albumentations draws a number to compare with its `p`, even where `p` is 1. Draws from a generator
-    that only such steps hold are *idle*: they show nothing, and only decoding twice can tell whether a step is random.
-    """
+    """The generators that a dataset holds."""
 
     def __init__(self) -> None:
         self._generators: dict[int, Any] = {}
-        self._telling: set[int] = set()
+        #: The ids of those whose draws may affect a sample. The others are held only by steps that draw idly.
+        self.telling: set[int] = set()
         #: The ids of those that the user's own code reads. A library's pipeline holds one whether it needs it or not.
         self.depended_on: set[int] = set()
 
@@ -34,47 +35,83 @@ class Held:
 
     def add(self, generator: Any, holder: object = None, *, is_read: bool = True) -> None:
         self._generators[id(generator)] = generator
-        if not _draws_idly(holder):
-            self._telling.add(id(generator))
+        if not draws_idly(holder):
+            self.telling.add(id(generator))
         if is_read and not is_from(holder, "albumentations") and not is_from(holder, "monai"):
             self.depended_on.add(id(generator))
 
     def is_idle(self, generator: Any) -> bool:
-        return id(generator) in self._generators and id(generator) not in self._telling
-
-
-def is_from(value: object, package: str) -> bool:
-    return any(base.__module__.partition(".")[0] == package for base in type(value).__mro__)
-
-
-def _draws_idly(step: object) -> bool:
-    cls = type(step)
-    if not is_from(step, "albumentations"):
-        return False
-    settings: Mapping[str, Any] = vars(step)
-    return settings.get("p") in (0, 1) and "Random" not in cls.__name__ and not cls.__name__.endswith("Of")
+        return id(generator) in self._generators and id(generator) not in self.telling
 
 
 class States:
-    """The global generators of Python, NumPy and torch, and any others that are given."""
+    """The global generators of Python, NumPy, torch and MONAI, and any others that are given."""
 
     def __init__(self, others: Iterable[Any] = ()) -> None:
         usable = (each for each in others if not isinstance(each, random.SystemRandom))
-        self._generators = [*GLOBAL.values(), *usable]
         self._is_idle = others.is_idle if isinstance(others, Held) else lambda _: False
-        self._states = list(map(state_of, self._generators))
+        self._states = {id(each): (each, _raw_state(each)) for each in (*GLOBAL.values(), *_of_monai(), *usable)}
 
-    def _moved(self) -> Iterator[tuple[Any, object]]:
-        pairs = zip(self._generators, self._states, strict=True)
-        return ((generator, state) for generator, state in pairs if state_of(generator) != state)
+    def _changed(self) -> list[tuple[Any, Any]]:
+        return [(each, state) for each, state in self._states.values() if not _is_same(_raw_state(each), state)]
 
-    def moved(self) -> bool:
-        """Whether any generator has been drawn from, other than idly."""
-        return any(not self._is_idle(generator) for generator, _ in self._moved())
+    def moved(self) -> list[Any]:
+        """The generators that have been seeded or drawn from, other than idly."""
+        return [generator for generator, _ in self._changed() if not self._is_idle(generator)]
 
     def restore(self) -> None:
-        for generator, state in self._moved():
-            set_state(generator, state)
+        for generator, state in self._changed():
+            _set_raw_state(generator, state)
+
+    def leads_to_present(self, generator: Any, reach: int) -> bool:
+        """Whether a generator gets from its saved state to its present one by giving at most `reach` bytes."""
+        present = _raw_state(generator)
+        try:
+            # The first bytes may be left over from an earlier draw.
+            upcoming = _next_bytes(generator, 16)[8:]
+            _set_raw_state(generator, self._states[id(generator)][1])
+            return upcoming in _next_bytes(generator, reach)
+        finally:
+            _set_raw_state(generator, present)
+
+
+def _of_monai() -> list[Any]:
+    """Its steps share this one until they are seeded."""
+    shared = getattr(getattr(sys.modules.get("monai.transforms.transform"), "Randomizable", None), "R", None)
+    return [] if shared is None else [shared]
+
+
+def _next_bytes(generator: Any, count: int) -> bytes:
+    if isinstance(generator, torch.Generator):
+        words = torch.empty(count // 4, dtype=torch.int32, device=generator.device).random_(generator=generator)
+        return words.cpu().numpy().tobytes()
+    return bytes(generator.randbytes(count) if hasattr(generator, "randbytes") else generator.bytes(count))
+
+
+def _raw_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
+
+
+def _set_raw_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        version, words, spare = state
+        generator.setstate((version, tuple(words), spare))
+    else:
+        generator.set_state(state)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if type(first) is dict:
+        return all(map(_is_same, first.values(), second.values()))
+    return bool(first.tobytes() == second.tobytes() if type(first) is np.ndarray else first == second)
 
 
 @contextlib.contextmanager
@@ -88,13 +125,8 @@ def preserved(others: Iterable[Any] = ()) -> Iterator[States]:
 
 def state_of(generator: Any) -> Any:
     """In plain values, which can be compared, and which any checkpoint can hold."""
-    if isinstance(generator, torch.Generator):
-        return base64.b64encode(generator.get_state().numpy().data).decode()
-    if isinstance(generator, np.random.Generator):
-        return _without_arrays(generator.bit_generator.state)
-    return (
-        generator.getstate() if hasattr(generator, "getstate") else _without_arrays(generator.get_state(legacy=False))
-    )
+    state = _raw_state(generator)
+    return base64.b64encode(state).decode() if isinstance(state, bytes) else _without_arrays(state)
 
 
 def _without_arrays(value: Any) -> Any:
@@ -104,12 +136,5 @@ def _without_arrays(value: Any) -> Any:
 
 
 def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(base64.b64decode(state)), dtype=torch.uint8))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif hasattr(generator, "setstate"):
-        version, words, spare = state
-        generator.setstate((version, tuple(words), spare))
-    else:
-        generator.set_state(state)
+    """Takes what `state_of` gave."""
+    _set_raw_state(generator, base64.b64decode(state) if isinstance(state, str) else state)

@@ -62,6 +62,15 @@ def is_users_class(cls: type) -> bool:
     return is_users(getattr(sys.modules.get(cls.__module__), "__dict__", None) or {"__name__": cls.__module__})
 
 
+def installed_base(cls: type) -> type:
+    """The nearest of a class and its bases that is not the user's own."""
+    return next(base for base in cls.__mro__ if not is_users_class(base))
+
+
+def is_from(value: object, package: str) -> bool:
+    return any(base.__module__.partition(".")[0] == package for base in type(value).__mro__)
+
+
 def is_users_package(top: str) -> bool:
     """The same question for a top-level module that may not be imported yet. False if there is none."""
     if top in sys.modules:

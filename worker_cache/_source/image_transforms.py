@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,19 +11,23 @@ import torch
 
 from worker_cache._codec import images
 from worker_cache._codec.pixels import Pixels
-from worker_cache._reflection import generators
+from worker_cache._reflection import generators, objects
 from worker_cache._source import placeholders, steps
 
 #: Putting the generators back after a failed try keeps a seeded run as it would be. It is too slow for every sample.
 _CAREFUL_CALLS = 16
+_NAMES_OF_AN_IMAGE = {"image", "img", "pic", "pil_img", "tensor"}
+#: torchvision's types for what has to be transformed together with its image.
+_ANNOTATIONS = {"BoundingBoxes", "Mask", "KeyPoints"}
+_DEEPEST = 4
 
 
 class OnTheImage:
-    """Gives a pipeline the whole sample for as long as it takes that. Once it raises, it gets the sample's image."""
+    """Gives a pipeline the whole sample for as long as it takes that. If it cannot, it gets the sample's image."""
 
-    def __init__(self, pipeline: Callable[..., Any], *, uses_keywords: bool) -> None:
-        self.pipeline, self._uses_keywords = pipeline, uses_keywords
-        self._takes_the_image = uses_keywords
+    def __init__(self, pipeline: Callable[..., Any], *, uses_keywords: bool = False, takes_the_image: bool) -> None:
+        self.pipeline, self._uses_keywords, self._takes_the_image = pipeline, uses_keywords, takes_the_image
+        self._has_taken_a_sample = False
         self._calls = 0
 
     def __call__(self, sample: Any) -> Any:
@@ -35,15 +40,27 @@ class OnTheImage:
             is_careful = self._calls <= _CAREFUL_CALLS
             before = generators.States(steps.generators_in(self.pipeline)) if is_careful else None
             try:
-                return pipeline(sample)
+                result = pipeline(sample)
             except Exception:
-                if not _image_keys(sample):
+                if not self._is_meant_for_the_image(sample):
                     raise
+            else:
+                self._has_taken_a_sample = True
+                return result
             if before is not None:
                 before.restore()
         result = self._by_keywords(sample) if self._uses_keywords else self._by_position(pipeline, sample)
         self._takes_the_image = True
         return result
+
+    def _is_meant_for_the_image(self, sample: Any) -> bool:
+        """After an error. Otherwise that is this sample's own, and later masks and boxes must still move along."""
+        fields = list(objects.reachable([sample], objects.data_in, deepest=_DEEPEST))
+        if not _image_keys(sample) or any(type(each).__name__ in _ANNOTATIONS for each in fields):
+            return False
+        if any(map(_names_an_image, filter(steps.library_of, steps.parts_of(self.pipeline)))):
+            return True
+        return not self._has_taken_a_sample and len(_image_keys(sample)) == 1
 
     @staticmethod
     def _by_position(pipeline: Callable[..., Any], sample: Any) -> Any:
@@ -75,13 +92,24 @@ class OnTheImage:
 
 
 def for_samples(transform: Callable[..., Any] | None) -> Callable[[Any], Any] | None:
-    """The transform itself, unless it is a pipeline or a step of a library that we know."""
-    library = steps.library_of(transform)
-    return (
-        transform
-        if transform is None or library is None
-        else OnTheImage(transform, uses_keywords=library.uses_keywords)
-    )
+    """The transform itself, unless it is a library's, and may be made for an image."""
+    if transform is None:
+        return None
+    if (library := steps.library_of(transform)) is not None:
+        return OnTheImage(transform, uses_keywords=library.uses_keywords, takes_the_image=library.uses_keywords)
+    if steps.is_unknown(transform) and _names_an_image(transform):
+        return OnTheImage(transform, takes_the_image=True)
+    return transform
+
+
+def _names_an_image(step: Any) -> bool:
+    """Whether a step takes one thing, which it calls an image."""
+    try:
+        parameters = inspect.signature(step.forward if isinstance(step, torch.nn.Module) else step).parameters
+    except (TypeError, ValueError):
+        return False
+    is_pipeline = steps.library_of_pipeline(step) is not None
+    return not is_pipeline and len(parameters) == 1 and parameters.keys() <= _NAMES_OF_AN_IMAGE
 
 
 def _is_image(value: Any) -> bool:

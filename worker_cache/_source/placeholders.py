@@ -13,21 +13,15 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-import msgpack
-import numpy as np
-import torch
-
 from worker_cache._codec.classes import attributes
 from worker_cache._reflection import objects
 
 Path = tuple[Any, ...]
 #: Where a result goes in the sample, the number of the call that it comes from, and its path in that call's result.
 Destination = tuple[Path, int, Path]
-#: The path of an array that occurs a second time, and that of its first occurrence.
-Repeat = tuple[Path, Path]
 
 #: Fills the place of a result in the stored sample.
-_HOLE = 0
+HOLE = 0
 _DEEPEST = 8
 
 
@@ -105,7 +99,7 @@ def take_out(value: Any, destinations: list[Destination], path: Path = ()) -> An
         if not all(type(key) in (int, str) for key in path):
             raise Unsplittable("keeps the result of its pipeline under a key that is no string or number")
         destinations.append((path, value._call, value._path))
-        return _HOLE
+        return HOLE
     fields = _fields_of(value) if len(path) < _DEEPEST else None
     if fields is None:
         if holds_a_placeholder(value):
@@ -117,28 +111,17 @@ def take_out(value: Any, destinations: list[Destination], path: Path = ()) -> An
     return value
 
 
-def take_out_repeats(value: Any, firsts: dict[int, Path], repeats: list[Repeat], path: Path = ()) -> Any:
-    """Keep each array once. It is one object again after reading, as a step that works in place needs."""
-    if isinstance(value, (np.ndarray, torch.Tensor)):
-        if firsts.setdefault(id(value), path) == path:
-            return value
-        repeats.append((path, firsts[id(value)]))
-        return _HOLE
-    fields = _fields_of(value) if len(path) < _DEEPEST else None
-    for key, field in (fields or {}).items():
-        emptied = take_out_repeats(field, firsts, repeats, (*path, key)) if type(key) in (int, str) else field
-        if emptied is not field:
-            value = _with_field(value, key, emptied)
-    return value
-
-
-def with_leaves(value: Any, replace: Callable[[Any], Any], depth: int = _DEEPEST) -> Any:
+def with_leaves(value: Any, replace: Callable[[Any], Any]) -> Any:
     """The sample with `replace` applied to all that is no container."""
-    fields = _fields_of(value) if depth else None
+    return with_leaves_by_path(value, lambda leaf, _: replace(leaf))
+
+
+def with_leaves_by_path(value: Any, replace: Callable[[Any, Path], Any], path: Path = ()) -> Any:
+    fields = _fields_of(value) if len(path) < _DEEPEST else None
     if fields is None:
-        return replace(value)
+        return replace(value, path)
     for key, field in fields.items():
-        if (replaced := with_leaves(field, replace, depth - 1)) is not field:
+        if (replaced := with_leaves_by_path(field, replace, (*path, key))) is not field:
             value = _with_field(value, key, replaced)
     return value
 
@@ -153,21 +136,8 @@ def put_in(sample: Any, path: Path, value: Any) -> Any:
     return _with_field(sample, path[0], put_in(_field(sample, path[0]), path[1:], value))
 
 
-def put_in_repeats(value: Any, repeats: tuple[Repeat, ...]) -> Any:
-    for path, first in repeats:
-        value = put_in(value, path, functools.reduce(_field, first, value))
-    return value
-
-
-def pack_plan(places: list[str], destinations: list[Destination], repeats: list[Repeat]) -> bytes:
-    """`places` has the place of the pipeline that each call was made to."""
-    return bytes(msgpack.packb([places, destinations, repeats]))
-
-
-@functools.lru_cache(maxsize=256)
-def unpack_plan(plan: bytes) -> tuple[tuple[str, ...], tuple[Destination, ...], tuple[Repeat, ...]]:
-    places, destinations, repeats = msgpack.unpackb(plan, use_list=False)
-    return places, destinations, repeats
+def field_at(sample: Any, path: Path) -> Any:
+    return functools.reduce(_field, path, sample)
 
 
 def picked(result: Any, path: Path) -> Any:

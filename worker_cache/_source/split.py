@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextvars
 import functools
 import types
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -14,11 +13,13 @@ import torch
 from worker_cache._codec import images, pixels
 from worker_cache._compat import released
 from worker_cache._reflection import objects, origins
+from worker_cache._reflection.copies import shallow_copy
 from worker_cache._reflection.poll import Poll
 from worker_cache._source import placeholders, steps
-from worker_cache._source.libraries.library import Library, shallow_copy
+from worker_cache._source.libraries.library import Library
 from worker_cache._source.libraries.torchvision import Torchvision
-from worker_cache._source.placeholders import Destination, Placeholder, Repeat, Unsplittable
+from worker_cache._source.placeholders import Destination, Placeholder, Unsplittable
+from worker_cache._source.plans import Plan, Repeats, put_in_repeats, unpack_plan
 from worker_cache._validity.change.roles import joined
 
 _DEEPEST, _LONGEST_LIST = 8, 32
@@ -41,7 +42,7 @@ class Cut:
 
     def __init__(self, place: str, pipeline: Any, library: Library, count: int) -> None:
         self.place, self.pipeline, self.count = place, pipeline, count
-        self._uses_keywords = library.uses_keywords
+        self._library, self._uses_keywords = library, library.uses_keywords
         self._head, self.tail = steps.cut(pipeline, count)
         leaves = steps.flattened(pipeline)
         self.cached_steps, self.live_steps = leaves[:count], leaves[count:]
@@ -67,22 +68,21 @@ class Cut:
         if placeholders.holds_a_placeholder(inputs):
             raise Unsplittable("gives the result of one pipeline to another")
         if self._head is not None:
-            result = self._run(self._head, inputs)
-            inputs = result if self._uses_keywords else tuple(result) if len(args) > 1 else (result,)
+            inputs = self._library.run_head(self._head, inputs)
         calls.append((self.place, inputs if self._uses_keywords else tuple(map(_loaded, inputs))))
         whole = inputs if self._uses_keywords or len(inputs) > 1 else inputs[0]
         return Placeholder(len(calls) - 1, len(whole) if type(whole) is tuple else None)
 
     @property
     def is_random(self) -> bool:
-        return any(map(steps.may_draw, self.live_steps))
+        return any(steps.may_draw(step) or steps.is_unknown(step) for step in self.live_steps)
 
-    def _run(self, part: Any, inputs: Any) -> Any:
-        return part(**inputs) if self._uses_keywords else part(*inputs)
+    def comparable(self, inputs: Any) -> Any:
+        return self._library.comparable(self.tail, inputs)
 
     def finish(self, inputs: Any) -> Any:
         if self.tail is not None:
-            return self._run(self.tail, inputs)
+            return self._library.run_tail(self.tail, inputs)
         return inputs if self._uses_keywords or len(inputs) > 1 else inputs[0]
 
 
@@ -98,8 +98,8 @@ def _loaded(value: Any) -> Any:
 class _Copier:
     """Copies whatever lies on the way from a dataset to its random pipelines. All else is shared with the original."""
 
-    def __init__(self, counts: Mapping[str, int], fuser: Fuser | None) -> None:
-        self._counts, self._fuser = counts, fuser
+    def __init__(self, counts: Mapping[str, int], fuser: Fuser | None, trusts_unknown_steps: bool) -> None:
+        self._counts, self._fuser, self._trusts_unknown_steps = counts, fuser, trusts_unknown_steps
         self.cuts: dict[str, Cut] = {}
         #: Holds for as long as copying again would give the same.
         self.poll = Poll()
@@ -128,7 +128,8 @@ class _Copier:
     def _cut(self, pipeline: Any, place: str, library: Library) -> Any:
         self._watch_steps(pipeline)
         library.note_in_use(pipeline, steps.parts_of(pipeline))
-        leaves, count = steps.flattened(pipeline), steps.steady_steps(pipeline)
+        leaves = steps.flattened(pipeline)
+        count = steps.steady_steps(pipeline, trusts_unknown_steps=self._trusts_unknown_steps)
         if self._fuser is not None and isinstance(library, Torchvision):
             count = self._fuser.steps_before_floats(leaves[:count])
         if place not in self._counts and count == len(leaves):
@@ -168,11 +169,7 @@ class _Copier:
         # Hugging Face's datasets keep a hash of their transform, live steps and all.
         if "_fingerprint" in state and type(value).__module__.partition(".")[0] == "datasets":
             replacements["_fingerprint"] = ""
-        copy = shallow_copy(value, **replacements)
-        if hasattr(type(value), "__del__"):
-            # Dropping the copy would close handles that the original still uses.
-            weakref.finalize(value, id, copy).atexit = False
-        return copy
+        return shallow_copy(value, **replacements)
 
     def _function(self, function: types.FunctionType, place: str) -> types.FunctionType:
         """As Hugging Face's `with_transform` takes: a function that uses a pipeline from outside itself."""
@@ -219,6 +216,10 @@ class Stored(NamedTuple):
     inputs: tuple[Any, ...]
 
 
+#: Stands for a sample that cannot be split, and has to be taken from the dataset as it is.
+UNSPLIT = tuple(Stored(b"", None, ()))
+
+
 def _with_calls(run: Callable[[], Any]) -> tuple[Any, list[tuple[str, Any]]]:
     calls: list[tuple[str, Any]] = []
     token = _calls.set(calls)
@@ -229,9 +230,10 @@ def _with_calls(run: Callable[[], Any]) -> tuple[Any, list[tuple[str, Any]]]:
 
 
 def _stored(sample: Any, destinations: list[Destination], calls: list[tuple[str, Any]]) -> Any:
-    repeats: list[Repeat] = []
-    sample, inputs = placeholders.take_out_repeats((sample, tuple(each for _, each in calls)), {}, repeats)
-    return tuple(Stored(placeholders.pack_plan([place for place, _ in calls], destinations, repeats), sample, inputs))
+    repeats = Repeats(compares_contents=len(calls) > 1)
+    sample, inputs = repeats.take_out((sample, tuple(each for _, each in calls)))
+    plan = Plan([place for place, _ in calls], destinations, repeats.of_objects, repeats.of_contents)
+    return tuple(Stored(plan.pack(), sample, inputs))
 
 
 #: Runs the live steps of a cut, given the number of the call in its sample and the input.
@@ -243,13 +245,20 @@ def _as_it_is(cut: Cut, call: int, inputs: Any) -> Any:
 
 
 class Split:
-    def __init__(self, dataset: Any, counts: Mapping[str, int] | None = None, fuser: Fuser | None = None) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        counts: Mapping[str, int] | None = None,
+        fuser: Fuser | None = None,
+        *,
+        trusts_unknown_steps: bool = False,
+    ) -> None:
         """`counts` has the number of cached steps at each place, if they are to stay as they were.
 
         With a `fuser`, a conversion to floats is live too, even in a pipeline that has no random step.
         """
-        self.original, self.fuser = dataset, fuser
-        copier = _Copier(counts or {}, fuser)
+        self.original, self.fuser, self.trusts_unknown_steps = dataset, fuser, trusts_unknown_steps
+        copier = _Copier(counts or {}, fuser, trusts_unknown_steps)
         #: What is decoded and watched in the dataset's place.
         self.copy = copier.copy(dataset) if _can_hold_a_pipeline(dataset, is_root=True) else dataset
         self.cuts, self._poll = copier.cuts, copier.poll
@@ -260,7 +269,7 @@ class Split:
         """Pass on whatever has been set on the user's dataset. What decoding has set on the copy stays."""
         if self._poll.holds():
             return
-        copier = _Copier(self.counts, self.fuser)
+        copier = _Copier(self.counts, self.fuser, self.trusts_unknown_steps)
         fresh, state = dict(origins.own_dict(copier.copy(self.original))), vars(self.copy)
         state.update({name: value for name, value in fresh.items() if self._copied.get(name, fresh) is not value})
         for name in self._copied.keys() - fresh.keys():
@@ -290,20 +299,25 @@ class Split:
     def finish(self, stored: Any, finish_call: FinishCall = _as_it_is) -> Any:
         """Run the live steps, and put their results into the sample."""
         plan, sample, inputs = stored
-        places, destinations, repeats = placeholders.unpack_plan(plan)
-        if repeats:
+        places, destinations, same_objects, same_contents = unpack_plan(plan)
+        if same_objects:
             inputs = tuple(tuple(map(pixels.built, each)) if type(each) is tuple else each for each in inputs)
-            sample, inputs = placeholders.put_in_repeats((sample, inputs), repeats)
+        if same_objects or same_contents:
+            sample, inputs = put_in_repeats((sample, inputs), same_objects, same_contents)
         calls = enumerate(zip(places, inputs, strict=True))
         results = [finish_call(self.cuts[place], call, each) for call, (place, each) in calls]
         for path, call, path_in_result in destinations:
             sample = placeholders.put_in(sample, path, placeholders.picked(results[call], path_in_result))
         return sample
 
-    @staticmethod
-    def whole(sample: Any) -> Any:
-        """A finished sample, in the form that `finish` takes."""
-        return tuple(Stored(placeholders.pack_plan([], [], []), sample, ()))
+    def comparable(self, stored: Any) -> Any:
+        """The same for all the ways in which one sample may have been stored."""
+        plan, sample, inputs = stored
+        places, destinations, same_objects, same_contents = unpack_plan(plan)
+        sample, inputs = put_in_repeats((sample, inputs), same_objects, same_contents)
+        calls = zip(map(self.cuts.get, places), inputs, strict=True)
+        inputs = tuple(each if cut is None else cut.comparable(each) for cut, each in calls)
+        return tuple(Stored(Plan(places, destinations, ()).pack(), sample, inputs))
 
     def distinct_cuts(self) -> list[Cut]:
         """One for each pipeline, however many places it has."""

@@ -10,14 +10,16 @@ from torch.utils.data import ConcatDataset
 
 from worker_cache._cache.cache import Cache
 from worker_cache._codec.compare import difference
-from worker_cache._errors import FrozenRandomnessWarning
 from worker_cache._records.disk.manifest import Manifest
 from worker_cache._reflection import generators, origins
-from worker_cache._source import placeholders, steps
-from worker_cache._source.libraries.library import shallow_copy
+from worker_cache._reflection.copies import shallow_copy
+from worker_cache._reflection.draws import Draws
+from worker_cache._source import steps
 from worker_cache._source.placeholders import Unsplittable
-from worker_cache._source.split import FinishCall, Split, Stored
+from worker_cache._source.plans import unpack_plan
+from worker_cache._source.split import UNSPLIT, FinishCall, Split, Stored
 from worker_cache._source.whole import DatasetSource
+from worker_cache._system.messages import log
 from worker_cache._torch.datasets import length_of
 from worker_cache._validity import fallbacks
 from worker_cache._validity.change.watch import OriginalState
@@ -27,7 +29,10 @@ _SAMPLES_PROVED, _MOST_MEMBERS_PROVED = 2, 4
 
 
 class Unsplit(NamedTuple):
-    """What the wrapper goes back to if the proof fails. It is made at wrapping, before any step has run."""
+    """What the wrapper goes back to if the proof fails. Its own draws then send it on, to run live.
+
+    It is made at wrapping, before any step has run.
+    """
 
     source: DatasetSource
     manifest: Manifest
@@ -37,10 +42,13 @@ class OriginalSplit(NamedTuple):
     own: OriginalState
     counts: dict[str, int]
     unsplit: tuple[OriginalState, Manifest] | None
+    trusts_unknown_steps: bool
 
 
 class SplitSource(DatasetSource):
     __slots__ = ("split", "unsplit")
+
+    may_seed = False
 
     def __init__(
         self,
@@ -64,11 +72,19 @@ class SplitSource(DatasetSource):
             objections.append(objection)
             return sample
 
+        before = generators.States(self.watch.generators)
         try:
             return self.split.decode(run), objections[0]
         except Unsplittable as refusal:
-            objection = f"{refusal} for this sample, so such samples are served but not stored."
-        return Split.whole(self._untouched(argument)), objection
+            before.restore()
+            return UNSPLIT, f"{refusal} for this sample, so such samples are served but not stored."
+
+    def comparable(self, sample: Any) -> Any:
+        return self.split.comparable(sample) if sample[0] else sample
+
+    def take_back(self, argument: Any, sample: Any, draws: Draws) -> None:
+        if origins.is_users_only_thread():
+            draws.undo()
 
     def decode_many(self, arguments: list[Any]) -> list[Any] | None:
         try:
@@ -78,6 +94,8 @@ class SplitSource(DatasetSource):
 
     def finish(self, stored: Any, argument: Any, *how: FinishCall) -> Any:
         """Run the live steps. If they raise, a dataset that handles errors gets its chance to."""
+        if not stored[0]:
+            return self._untouched(argument)
         try:
             return self.split.finish(stored, *how)
         except Exception:
@@ -92,7 +110,7 @@ class SplitSource(DatasetSource):
     def original_state(self) -> OriginalSplit:  # type: ignore[override]
         self.split.follow_original()
         unsplit = self.unsplit and (self.unsplit.source.original_state(), self.unsplit.manifest.without_parts())
-        return OriginalSplit(super().original_state(), self.split.counts, unsplit)
+        return OriginalSplit(super().original_state(), self.split.counts, unsplit, self.split.trusts_unknown_steps)
 
     def unsplit_if_disproved(self, cache: Cache) -> Unsplit | None:
         """What the wrapper has to go back to now, if anything."""
@@ -115,8 +133,8 @@ class SplitSource(DatasetSource):
             is_split, objection = (True, None) if is_known else watch.decoding(attempt)[0]
             with shared.editing() as facts:
                 facts.is_split = is_split
-        if objection is not None and any(cut.is_random for cut in self.split.distinct_cuts()):
-            shared.warn("random", FrozenRandomnessWarning, self._frozen_message(objection))
+        if objection is not None:
+            log.info("%s %s, so it is not split.", self.name, objection)
 
     def _try_samples(self, cache: Cache, arguments: list[Any]) -> tuple[bool | None, str | None]:
         held = generators.Held()
@@ -172,25 +190,10 @@ class SplitSource(DatasetSource):
 
     def _gains_by_a_cut(self, stored: Stored) -> bool:
         """Steady steps are left live only to be fused. If they cannot be, it is faster to cache their result."""
-        places, _, _ = placeholders.unpack_plan(stored.plan)
-        for place, inputs in zip(places, stored.inputs, strict=True):
+        for place, inputs in zip(unpack_plan(stored.plan).places, stored.inputs, strict=True):
             cut = self.split.cuts[place]
             if self.split.fuser is None or cut.is_random:
                 return True
             if len(inputs) == 1 and self.split.fuser.fuses_whole(cut.tail, inputs[0]):
                 return True
         return False
-
-    def _frozen_message(self, objection: str) -> str:
-        holders = [self.split.original, *getattr(self.split.original, "__dict__", {}).get("datasets", ())[:1]]
-        if any(callable(origins.own_dict(holder).get("loader")) for holder in holders):
-            cure = "Cache only the reading instead, with no CachedDataset: pass loader=cached()(your_loader)."
-        else:
-            cure = (
-                "Make that work a step of the pipeline. Or cache only the slow part, with no CachedDataset: "
-                "move it to a function or a method, and put @cached on that."
-            )
-        return (
-            f"{self.name} {objection}, so its random steps cannot be run apart, and the cache repeats one draw in "
-            f"every epoch. {cure} To keep it as it is, pass freeze_random=True."
-        )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import re
+import functools
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,18 +12,18 @@ import torch
 
 from worker_cache._compat import released
 from worker_cache._reflection import bytecode, objects, origins
+from worker_cache._reflection.draws import RANDOM_NAME
 from worker_cache._reflection.generators import GENERATOR_TYPES
 from worker_cache._reflection.reached_code import ReachedCode
 from worker_cache._source.libraries.albumentations import Albumentations
 from worker_cache._source.libraries.library import Library
 from worker_cache._source.libraries.monai import Monai
+from worker_cache._source.libraries.torchaudio import Torchaudio
 from worker_cache._source.libraries.torchvision import Torchvision
 
-_LIBRARIES = (Torchvision(), Albumentations(), Monai())
-_RANDOM_NAME = re.compile(
-    r"(.*_)?(rand.*|rng|dropout.*)|choices?|shuffle|permutation|urandom|uuid4|gauss|rvs|multinomial|poisson"
-    r"|(uniform|normal|bernoulli|exponential)_|uniform|normal|bernoulli|Random.*|Beta|Normal|Uniform"
-)
+_LIBRARIES = (Torchvision(), Albumentations(), Monai(), Torchaudio())
+#: The functions and modules of these packages say in their names and their code whether they draw.
+_PLAIN_PACKAGES = {"numpy", "torch", "PIL", "cv2", "torchvision", "torchaudio"}
 _MOST_ITEMS = 128
 
 
@@ -36,8 +37,7 @@ def library_of(value: object) -> Library | None:
 
 
 def flattened(step: Any) -> list[Any]:
-    library = library_of_pipeline(step)
-    return [step] if library is None else [leaf for inner in library.steps_of(step) for leaf in flattened(inner)]
+    return [leaf for leaf, _ in _with_pipelines(step, ())]
 
 
 def name_of(step: Any) -> str:
@@ -70,7 +70,7 @@ def may_draw(step: Any, _seen: frozenset[int] = frozenset()) -> bool:
     if by_itself or _code_draws(step, only_the_users=by_itself is not None or _keeps_generators(library)):
         return True
     # A step of albumentations holds a generator and its own methods whether it is random or not.
-    members = [each for each in _members(step) if not (_keeps_generators(library) and _is_in_every_step(each))]
+    members = [each for each in _members(step) if not (_keeps_generators(library) and _is_in_every_step(each, step))]
     return any(may_draw(each, seen) for each in members)
 
 
@@ -78,15 +78,16 @@ def _keeps_generators(library: Library | None) -> bool:
     return isinstance(library, (Albumentations, Monai))
 
 
-def _is_in_every_step(member: object) -> bool:
-    return isinstance(member, GENERATOR_TYPES) or (isinstance(member, dict) and any(map(callable, member.values())))
+def _is_in_every_step(member: object, step: object) -> bool:
+    held = member.values() if isinstance(member, dict) else ()
+    return isinstance(member, GENERATOR_TYPES) or any(getattr(each, "__self__", None) is step for each in held)
 
 
 def _code_draws(step: Any, *, only_the_users: bool) -> bool:
     if isinstance(step, types.BuiltinFunctionType):
-        return _RANDOM_NAME.fullmatch(step.__name__) is not None
+        return RANDOM_NAME.fullmatch(step.__name__) is not None
     if isinstance(step, type):
-        return _RANDOM_NAME.fullmatch(step.__name__) is not None
+        return RANDOM_NAME.fullmatch(step.__name__) is not None
     if not callable(step) and not origins.is_users_class(type(step)):
         return False
     code = ReachedCode([step if isinstance(step, types.FunctionType) else type(step)])
@@ -96,7 +97,7 @@ def _code_draws(step: Any, *, only_the_users: bool) -> bool:
     # Dropout and its like are steady in a model that is being evaluated.
     if isinstance(step, torch.nn.Module) and not step.training and library_of(step) is None:
         return False
-    if any(map(_RANDOM_NAME.fullmatch, names)):
+    if any(map(RANDOM_NAME.fullmatch, names)):
         return True
     variables = (value for values in code.variables.values() for value in values)
     return any(library_of(value) is not None and may_draw(value, frozenset({id(step)})) for value in variables)
@@ -109,13 +110,38 @@ class Parts(NamedTuple):
     tail: Any
 
 
-def steady_steps(step: Any) -> int:
+def is_unknown(step: Any) -> bool:
+    """Whether this is an installed step of which we cannot say that it is steady."""
+    step = step.func if isinstance(step, functools.partial) else getattr(step, "__func__", step)
+    if isinstance(step, types.FunctionType):
+        module, is_users = str(step.__globals__.get("__name__")), origins.is_users(step.__globals__)
+    else:
+        cls = step if isinstance(step, type) else type(step)
+        module, is_users = cls.__module__, origins.is_users_class(cls)
+    package = module.partition(".")[0]
+    is_plain = package in _PLAIN_PACKAGES or package in sys.stdlib_module_names or released.is_ours(module)
+    return not (is_users or is_plain or library_of(step) is not None)
+
+
+def steady_steps(step: Any, *, trusts_unknown_steps: bool = False) -> int:
     """How many of the flattened steps can be cached. That is all of them unless one may draw."""
-    leaves, library = flattened(step), library_of_pipeline(step)
-    count = next((place for place, leaf in enumerate(leaves) if may_draw(leaf)), len(leaves))
-    if library is None or count == len(leaves):
-        return count
-    return next((place for place, leaf in enumerate(leaves[:count]) if library.defers(step, leaf)), count)
+    leaves = list(_with_pipelines(step, ()))
+    is_live = [may_draw(leaf) or (is_unknown(leaf) and not trusts_unknown_steps) for leaf, _ in leaves]
+    if not any(is_live):
+        return len(leaves)
+    count = is_live.index(True)
+    deferred = (any(each.defers(around, leaf) for each in _LIBRARIES) for leaf, around in leaves[:count])
+    return next((place for place, is_deferred in enumerate(deferred) if is_deferred), count)
+
+
+def _with_pipelines(step: Any, around: tuple[Any, ...]) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """The flattened steps, each with the pipelines that it lies in."""
+    library = library_of_pipeline(step)
+    if library is None:
+        yield step, around
+    else:
+        for inner in library.steps_of(step):
+            yield from _with_pipelines(inner, (*around, step))
 
 
 def cut(step: Any, count: int) -> Parts:

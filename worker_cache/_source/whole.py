@@ -9,17 +9,21 @@ import msgpack
 
 from worker_cache._records import keys
 from worker_cache._records.stores.protocol import Key
+from worker_cache._reflection import origins
+from worker_cache._reflection.draws import Draws
 from worker_cache._source import image_transforms
 from worker_cache._torch.datasets import length_of
 from worker_cache._validity import fallbacks
 from worker_cache._validity.change.watch import OriginalState, Watch
-from worker_cache._validity.source import TO_TRANSFORM, Source
+from worker_cache._validity.source import Source
 
 BATCHED = ("__getitems__",)
 
 
 class DatasetSource(Source):
-    __slots__ = ("_dataset", "_decode_batch", "_for_samples", "asked_batch_size")
+    __slots__ = ("_dataset", "_decode_batch", "_for_samples", "asked_batch_size", "drawn", "length")
+
+    can_go_live = True
 
     def __init__(
         self, dataset: Any, files: Callable[[Any], Any] | None, original: OriginalState | None, decode_batch: int | None
@@ -28,13 +32,26 @@ class DatasetSource(Source):
         #: While `warm` runs, its own `batch_size`.
         self.asked_batch_size: int | None = None
         self.name = f"{type(dataset).__name__}.__getitem__"
-        self.cure = TO_TRANSFORM.format(wrapper="CachedDataset")
-        self.watch = Watch(dataset, original, length=length_of(dataset), also_calls=BATCHED if decode_batch else ())
+        self.length = length_of(dataset)
+        #: By argument, a sample that showed the dataset to be random, and has yet to be served.
+        self.drawn: dict[Any, Any] = {}
+        self.watch = Watch(dataset, original, length=self.length, also_calls=BATCHED if decode_batch else ())
         self.files = files
         self._for_samples: tuple[object, Any] = (None, None)
 
     def decode(self, argument: Any) -> Any:
         return self._dataset[argument]
+
+    def finish(self, stored: Any, argument: Any) -> Any:
+        """The dataset's sample, given what is stored for it."""
+        return stored
+
+    def take_back(self, argument: Any, sample: Any, draws: Draws) -> None:
+        # Decoding it again lets its files be cached, but only the generators can be put back, and only our own draws.
+        if self.watch.keeps_state() or not origins.is_users_only_thread():
+            self.drawn[argument] = sample
+        else:
+            draws.undo()
 
     @property
     def batch_size(self) -> int:

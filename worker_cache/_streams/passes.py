@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from worker_cache._cache.cache import Cache
-from worker_cache._errors import CacheError, CacheWarning, StaleCacheWarning, UncacheableError
+from worker_cache._errors import CacheError, CacheWarning, GoesLive, StaleCacheWarning, UncacheableError
 from worker_cache._records.disk import folder as folders
 from worker_cache._records.disk import recordings
 from worker_cache._records.disk.folder import Folder
@@ -20,14 +21,13 @@ from worker_cache._records.disk.recordings import Ending, Shard
 from worker_cache._records.keys import named_key
 from worker_cache._records.location import FAULTS
 from worker_cache._records.shared_state import PassPlan
-from worker_cache._reflection import generators
 from worker_cache._streams.cursor import Cursor
-from worker_cache._streams.planning import END, Planner, note_agreement, open_live
+from worker_cache._streams.planning import Planner, note_agreement
 from worker_cache._streams.reading import RecordingReader, content_of, open_recording
+from worker_cache._streams.watched import END, WatchedStream, opened
 from worker_cache._validity.guard import SHARED_PIPE
 from worker_cache._validity.source import Source
 
-_WATCHED_FOR_DRAWS = 16
 _READ_AHEAD = 16
 
 
@@ -38,7 +38,7 @@ def latest_plan(cache: Cache, shard: Shard) -> PassPlan | None:
 
 def unrecorded(cache: Cache, source: Source, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
     """The stream's own samples, counted as misses."""
-    live = open_live(source, start)
+    live = opened(start)
     while (sample := cache.decoder.call(source, live)) is not END:
         cache.shared.count(0, 1)
         yield sample
@@ -55,6 +55,7 @@ class Pass:
         shard: Shard,
         pass_token: object,
         cursor: Cursor,
+        shuffles: bool,
     ):
         """`pass_token` is the same in all the workers of a pass, and usually differs between passes."""
         self._cache, self._location, self._shared, self._reader = (
@@ -63,11 +64,14 @@ class Pass:
             cache.shared,
             RecordingReader(cache),
         )
-        self._source, self._start, self._shard = source, start, shard
+        self._source, self._shard = source, shard
+        self._new_stream = functools.partial(WatchedStream, cache, source, start, shuffles=shuffles)
         source.watch.begin_epoch()
         self._state = source.watch.state()
         self._files = source.stamp(None)
-        self._live: Iterator[Any] | None = None
+        self._stream: WatchedStream | None = None
+        #: How many samples it has taken from the stream, if it does not replay.
+        self.position = 0
         self._location.folder()
         self.plan = self._join(pass_token, cursor)
         unique = (self._shared.address, shard._replace(worker=0), self.plan.number)
@@ -79,10 +83,11 @@ class Pass:
         with self._shared.checking(120 * self._cache.decoder.patience()):
             plan = self._shared.facts.plans.get(group)
             if plan is None or not plan.awaits(worker, pass_token):
-                planner = Planner(self._cache, self._source, self._start, self._shard, self._state, self._files)
+                stream = self._new_stream()
+                planner = Planner(self._cache, self._source, stream, self._shard, self._state, self._files)
                 number = 1 if plan is None else plan.number + 1
                 plan = PassPlan(number, pass_token, *planner.plan(), frozenset(), cursor.seed, cursor.epoch)
-                self._live = planner.live
+                self._stream = stream if stream.put_back else None
             with self._shared.editing() as facts:
                 facts.plans[group] = plan._replace(joined=plan.joined | {worker})
         return plan
@@ -99,18 +104,22 @@ class Pass:
         with contextlib.closing(self._record()) as samples:
             yield from itertools.islice(samples, skipped, None)
 
-    def _decoded(self, watch_draws: bool) -> Iterator[Any]:
-        live = self._live
-        for position in itertools.count():
-            watched = watch_draws and position < _WATCHED_FOR_DRAWS
-            before = generators.States(self._source.watch.generators) if watched else None
-            live = live or open_live(self._source, self._start)
-            sample = self._cache.decoder.call(self._source, live)
-            if before is not None and before.moved():
-                self._cache.decoder.warn_random(self._source)
-            if sample is END:
+    def _decoded(self) -> Iterator[Any]:
+        """It ends early if the stream turns out to be random."""
+        stream = self._stream = self._stream or self._new_stream()
+        while not self._cache.is_random(self._source):
+            sample = self._cache.decoder.call(self._source, stream)
+            if self._cache.is_random(self._source):
+                stream.put_back.appendleft(sample)
+            elif sample is END:
+                stream.confirm_seeding()
                 return
-            yield sample
+            else:
+                yield sample
+
+    def unread(self) -> Iterator[Any]:
+        """After the stream has turned out to be random, the rest of its samples, and then END."""
+        return self._stream or self._new_stream()
 
     @contextlib.contextmanager
     def _new_recording(self) -> Iterator[Folder | None]:
@@ -119,7 +128,8 @@ class Pass:
         if shares_a_pipe:
             consequence = "Workers record nothing, and their samples may be wrong."
             self._shared.warn("pipe", CacheWarning, SHARED_PIPE.format(name=self._source.name, consequence=consequence))
-        if home is None or home.locks is None or shares_a_pipe or not self.plan.may_record:
+        may_record = self.plan.may_record and not shares_a_pipe and not self._cache.is_random(self._source)
+        if home is None or home.locks is None or not may_record:
             yield None
             return
         with home.locks.keeping(folders.entry_lock(named_key(self._shard.name.encode()))) as held:
@@ -135,7 +145,7 @@ class Pass:
     def _record(self) -> Generator[Any, None, None]:
         with self._new_recording() as folder:
             count = 0
-            for sample in self._decoded(watch_draws=folder is not None):
+            for sample in self._decoded():
                 try:
                     raw, entry = self._cache.filler.pack(count, sample, None if folder is None else self._pass_id)
                 except UncacheableError as error:
@@ -144,9 +154,14 @@ class Pass:
                 else:
                     sample = entry.sample
                     folder = folder if folder is not None and self._write(folder, count, raw) else None
-                count += 1
+                self.position = count = count + 1
                 self._shared.count(0, 1)
                 yield sample
+            if self._cache.is_random(self._source):
+                with contextlib.suppress(*FAULTS):
+                    if folder is not None:
+                        folders.remove(folder.path)
+                raise GoesLive
             mark = recordings.end_mark(
                 self._location.manifest.seed, Ending(self._pass_id, count, self._state.changes, self._files)
             )

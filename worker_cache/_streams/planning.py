@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from worker_cache._cache.cache import Cache
@@ -15,7 +14,9 @@ from worker_cache._records.disk.recordings import Shard
 from worker_cache._records.shared_state import SharedState
 from worker_cache._reflection import generators
 from worker_cache._streams.reading import RecordingReader, content_of, ending_of
+from worker_cache._streams.watched import END, WatchedStream
 from worker_cache._validity.change.watch import State
+from worker_cache._validity.decoder import Fresh
 from worker_cache._validity.source import Source
 
 
@@ -26,16 +27,8 @@ class Plan(NamedTuple):
 
 
 RECORD, LIVE = Plan(), Plan(may_record=False)
-#: Follows the last sample of a live stream.
-END: Any = object()
 
 CHECKS = 2
-
-
-def open_live(source: Source, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    stream = source.watch.decoding(start)[0]
-    # Not `iter(stream)`, which would reset a stream that is its own iterator once more.
-    return (next(stream, END) for _ in itertools.count())
 
 
 def note_agreement(shared: SharedState, pass_id: int, state: State) -> None:
@@ -46,7 +39,7 @@ def note_agreement(shared: SharedState, pass_id: int, state: State) -> None:
 
 class Planner:
     def __init__(
-        self, cache: Cache, source: Source, start: Callable[[], Iterator[Any]], shard: Shard, state: State, files: int
+        self, cache: Cache, source: Source, stream: WatchedStream, shard: Shard, state: State, files: int
     ) -> None:
         self._cache, self._location, self._shared, self._reader = (
             cache,
@@ -54,11 +47,12 @@ class Planner:
             cache.shared,
             RecordingReader(cache),
         )
-        self._source, self._start, self._shard, self._state, self._files = source, start, shard, state, files
-        #: If a check has begun to read the stream and then failed, that stream, with the samples that it took put back.
-        self.live: Iterator[Any] | None = None
+        self._source, self._stream, self._shard, self._state, self._files = source, stream, shard, state, files
 
     def plan(self) -> Plan:
+        self._cache.decoder.heed_mark(self._source, self._location.folder())
+        if self._cache.is_random(self._source):
+            return LIVE
         endings = [ending_of(self._cache, shard) for shard in self._shard.siblings()]
         pass_id, state, options = recordings.common_pass_id(endings), self._state, self._location.options
         if not pass_id or endings[0] is None:
@@ -81,6 +75,8 @@ class Planner:
         if self._agrees(pass_id):
             note_agreement(self._shared, pass_id, state)
             return Plan(pass_id)
+        if self._cache.is_random(self._source):
+            return LIVE
         cause = f" after a change to {state.names}" if state.names else ""
         self._warn_stale("stale", f"yields other samples than were recorded{cause}, so it is recorded again")
         return RECORD
@@ -88,42 +84,40 @@ class Planner:
     def _warn_stale(self, topic: str, what: str) -> None:
         cure = (
             "If only its order should differ between epochs, leave that to shuffle=True. "
-            "If its samples should, put @cached on its slow step instead."
+            "If its samples should, name its slow call with only=."
         )
         self._shared.warn(topic, StaleCacheWarning, f"{self._source.name} {what} (at {self._location.path}). {cure}")
 
     def _agrees(self, pass_id: int) -> bool:
         """Whether the first samples of the live stream are in the recording, in any place."""
-        before = generators.States(self._source.watch.generators)
-        live = open_live(self._source, self._start)
-        seen, agrees = [], True
-        for position in range(CHECKS):
-            fresh = self._cache.decoder.for_check(self._source, live)
-            if fresh.sample is END:
-                agrees = self._reader.stored(self._shard, position, pass_id) is None or before.moved()
-                break
-            seen.append(fresh.sample)
-            agrees = fresh.layout is not None and self._is_recorded(fresh.sample, position, pass_id, before.moved())
-            if not agrees:
-                break
+        before, seen = generators.States(self._source.watch.generators), list[Fresh]()
+        while len(seen) < CHECKS and not (seen and seen[-1].sample is END):
+            seen.append(self._cache.decoder.for_check(self._source, self._stream))
+        agrees = not self._cache.is_random(self._source) and all(
+            self._matches(fresh, position, pass_id) for position, fresh in enumerate(seen)
+        )
         if agrees:
             before.restore()
         else:
-            self.live = itertools.chain(seen, live)  # the stream may not be able to start over
+            self._stream.put_back.extend(fresh.sample for fresh in seen)  # the stream may not be able to start over
         return agrees
 
-    def _is_recorded(self, sample: Any, position: int, pass_id: int, drew: bool) -> bool:
+    def _matches(self, fresh: Fresh, position: int, pass_id: int) -> bool:
+        if fresh.sample is END:
+            return self._reader.stored(self._shard, position, pass_id) is None or self._stream.has_drawn
+        return fresh.layout is not None and self._is_recorded(fresh.sample, position, pass_id)
+
+    def _is_recorded(self, sample: Any, position: int, pass_id: int) -> bool:
         stored = self._reader.stored(self._shard, position, pass_id)
         with contextlib.suppress(CacheError):
             if stored is not None and difference(self._reader.sample(stored), sample) is None:
                 return True
         layout, content = self._reader.describe(sample)
-        if drew:
-            self._cache.decoder.warn_random(self._source)
+        is_frozen = self._stream.has_drawn and self._location.serves_frozen_draws()
         for found in itertools.chain.from_iterable(
             self._reader.all(shard, pass_id) for shard in self._shard.siblings()
         ):
-            # Of a random stream only the shapes can be compared.
-            if found.layout == layout and (drew or content_of(layout, found.body()) == content):
+            # Of frozen draws only the shapes can be compared.
+            if found.layout == layout and (is_frozen or content_of(layout, found.body()) == content):
                 return True
         return False

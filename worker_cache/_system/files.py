@@ -15,6 +15,8 @@ from worker_cache._system.lazy import lazy
 
 Buffer = bytes | bytearray | memoryview
 
+SHORTEST_TICK_NS = 2 * 10**7
+
 
 class File:
     """An open file that closes with its last reference, so no thread can use a number that was handed out again."""
@@ -109,10 +111,15 @@ def keep_pipes_from_programs() -> None:
                 os.set_inheritable(fd, False)
 
 
+def tick_ns(time_ns: int) -> int:
+    """How long the file system that has given this time may go on giving it."""
+    has_whole_seconds = time_ns % 10**9 == 0
+    return 2 * 10**9 if has_whole_seconds else SHORTEST_TICK_NS
+
+
 def revision(stat: os.stat_result) -> Hashable:
     """A value that any later write to the file changes. None just after a write: the next could get the same time."""
-    has_whole_seconds = stat.st_ctime_ns % 10**9 == 0
-    tick = 2 * 10**9 if has_whole_seconds else 2 * 10**7
+    tick = tick_ns(stat.st_ctime_ns)
     return (stat.st_ino, stat.st_size, stat.st_ctime_ns) if abs(time.time_ns() - stat.st_ctime_ns) > tick else None
 
 

@@ -171,11 +171,18 @@ class SharedBlock:
 
     def table(self, size: int) -> NDArray[np.uint8]:
         """The start of the table, which any process may write to. Failing that, zeros of this process's own."""
+        return self._part_of_table(0, size)
+
+    def scratch(self, size: int) -> NDArray[np.uint8]:
+        """The same for its end, which the start never reaches. `size` is a number of whole pages."""
+        return self._part_of_table(_TABLE_SIZE - size, size)
+
+    def _part_of_table(self, offset: int, size: int) -> NDArray[np.uint8]:
         with contextlib.suppress(OSError):  # there is a limit on file sizes
             if not self._words[_TABLE]:
                 with self.editing():
                     self._words[_TABLE] = self._words[_TABLE] or self._reserve(_TABLE_SIZE)
-            return map_inherited(self._pool.file, self._words[_TABLE], size)
+            return map_inherited(self._pool.file, self._words[_TABLE] + offset, size)
         return np.zeros(size, np.uint8)
 
     def write(self, value: bytes) -> None:

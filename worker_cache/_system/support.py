@@ -3,10 +3,9 @@
 import functools
 import os
 import sys
-import warnings
 
 from worker_cache._errors import CacheError, CacheWarning
-from worker_cache._system import processes
+from worker_cache._system import messages, processes
 
 _CURE = "To cache, use WSL 2 or a Linux container."
 
@@ -35,4 +34,4 @@ def can_cache() -> bool:
 @functools.cache
 def _warn_once(system: str) -> None:
     message = f"worker_cache caches on Linux only. On {system}, your data is read uncached, by torch's loader. {_CURE}"
-    warnings.warn(message, CacheWarning, stacklevel=4)
+    messages.warn(message, CacheWarning)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from worker_cache._errors import CacheWarning
+from worker_cache._system import messages
 from worker_cache._system.lazy import lazy
 
 _probes: list[Probe] = []
@@ -44,7 +44,7 @@ def warn_of_failures() -> None:
             f"torch {torch.__version__} has renamed or changed what worker_cache uses: {'; '.join(complaints)}. "
             "Samples and batches are still right. Upgrade worker-cache, or use an earlier torch."
         )
-        warnings.warn(message, CacheWarning, stacklevel=2)
+        messages.warn(message, CacheWarning)
 
 
 def _steers_collation(rules: dict[type, Any]) -> bool:

@@ -7,7 +7,6 @@ as it is kept. `file_system` costs none, but can leak shared memory and helper p
 from __future__ import annotations
 
 import contextlib
-import logging
 import multiprocessing
 import os
 from collections.abc import Callable
@@ -18,13 +17,13 @@ import torch
 from torch.utils.data import get_worker_info
 
 from worker_cache._system import files, limits
+from worker_cache._system.messages import log
 from worker_cache._torch import loaders
 from worker_cache._transport import metadata
 
 STRATEGIES = ("auto", "file_system", None)
 
 _STORAGES_BETWEEN_LOOKS = 4
-_log = logging.getLogger("worker_cache")
 _settled_pid = 0
 
 
@@ -92,7 +91,7 @@ class _Accountant:
         if own + headroom(own_limit) > own_limit or parent + coming + headroom(parent_limit) > parent_limit:
             self._done = True
             _use_file_system()
-            _log.info(
+            log.info(
                 "worker %d switched to the file_system sharing strategy: it has %d of %d files open, "
                 "and its parent has %d of %d, with up to %d more on the way",
                 *(os.getpid(), own, own_limit, parent, parent_limit, coming),

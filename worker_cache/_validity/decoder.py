@@ -1,8 +1,9 @@
-"""Runs the user's code for one sample, and notices when the result must not be stored or will not repeat."""
+"""Runs the user's code for one sample, and notices when the result must not be stored, as after a draw."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -11,9 +12,13 @@ from worker_cache._codec import rounding
 from worker_cache._codec.compare import difference, differences
 from worker_cache._codec.deserialize import deserialize
 from worker_cache._codec.serialize import serialize
-from worker_cache._errors import CacheError, CacheWarning, FrozenRandomnessWarning
+from worker_cache._errors import CacheError, CacheWarning, FrozenRandomnessWarning, GoesLive
+from worker_cache._records.disk.folder import Folder
+from worker_cache._records.disk.manifest import FROZEN
 from worker_cache._records.location import Location
 from worker_cache._reflection import generators
+from worker_cache._reflection.draws import Draws
+from worker_cache._system.messages import log
 from worker_cache._validity.change.watch import State
 from worker_cache._validity.source import Source
 
@@ -22,16 +27,21 @@ T = TypeVar("T")
 #: Decodes that all checks together may add to a run.
 CHECK_BUDGET = 16
 
-_DRAWS = "draws random numbers"
+DRAWS = "draws random numbers"
+_NOT_CACHED = (
+    "{name} {evidence}, so it is not cached. Keep only the repeatable work in it, and do the random work on its result."
+)
 _FROZEN = (
-    "{name} {evidence}, so the cache repeats one draw in every epoch. "
-    "Keep only the repeatable work in the cached part, and move random steps such as flips and crops {cure}"
+    "{name} {evidence}, and this read-only cache repeats one draw in every epoch. "
+    "For new draws, leave out read_only=True. To keep this one without a warning, pass freeze_random=True."
+)
+_UNPROVEN = (
+    "{name} uses a generator for {sample}, and the checks cannot tell whether it seeds that from the index. Such "
+    "samples are served but not stored. Use a generator of its own, as np.random.default_rng(index) is."
 )
 _REPEATS = 2
 _ROUNDING_MARGIN, _SINGLES_COMPARED = 3, 6
 _TOO_SLOW_TO_REPEAT = 0.5
-#: Looking at the generators takes 0.3 ms. After the first decodes, do it once in this much decoding.
-_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Fresh(NamedTuple):
@@ -42,10 +52,14 @@ class Fresh(NamedTuple):
     state: State | None
     #: Why the sample must not be stored, if it must not.
     objection: str | None
-    #: Whether it was seen to change the state of a generator.
-    drew: bool = False
+    #: What it did to the generators, if that was watched.
+    draws: Draws | None = None
     #: Set once the sample has been through the codec, unless it cannot be cached.
     layout: bytes | None = None
+
+    @property
+    def drew(self) -> bool:
+        return self.draws is not None and self.draws.drew
 
     def belongs_to(self, state: State) -> bool:
         """Whether it may be stored in the folder of this state."""
@@ -55,8 +69,6 @@ class Fresh(NamedTuple):
 class Decoder:
     def __init__(self, location: Location) -> None:
         self._location, self._shared = location, location.shared
-        #: Time spent on decoding that has not yet been used to pay for a look at the generators.
-        self._seconds_decoded = 16 * _SECONDS_BETWEEN_LOOKS
         self._slowest = 0.0
 
     def call(self, source: Source, argument: Any) -> Any:
@@ -69,16 +81,16 @@ class Decoder:
             return source.watch.decoding(decode, argument)
         finally:
             seconds = time.monotonic() - start
-            self._seconds_decoded += seconds
             if seconds > max(2 * self._slowest, 0.1):
                 self._slowest = seconds
                 with self._shared.editing() as facts:
                     facts.slowest_decode = max(facts.slowest_decode, seconds)
 
-    def _observed(self, source: Source, argument: Any, *, for_draws: bool) -> Fresh:
-        before = generators.States(source.watch.generators) if for_draws else None
-        (sample, objection), state = self._timed(source, source.decode_observed, argument)
-        return Fresh(sample, state, objection, drew=before is not None and before.moved())
+    def _observed(self, source: Source, argument: Any) -> Fresh:
+        draws = Draws(source.watch)
+        decode = functools.partial(draws.during, source.decode_observed)
+        (sample, objection), state = self._timed(source, decode, argument)
+        return Fresh(sample, state, objection, draws)
 
     def patience(self) -> float:
         """How long to wait for another process's decode before taking it for stalled."""
@@ -87,30 +99,80 @@ class Decoder:
     def checks_left(self) -> int:
         return CHECK_BUDGET - self._shared.facts.check_decodes
 
-    def miss(self, source: Source, argument: Any, state: State) -> tuple[Any, bool]:
-        """Decode a sample for the folder of `state`. Returns it, and whether it may be stored there."""
-        looks = self._seconds_decoded >= _SECONDS_BETWEEN_LOOKS and not self._shared.facts.randomness_known
-        if looks:
-            self._seconds_decoded = min(self._seconds_decoded, 16 * _SECONDS_BETWEEN_LOOKS) - _SECONDS_BETWEEN_LOOKS
+    def miss(self, source: Source, argument: Any, state: State | None) -> tuple[Any, bool]:
+        """Decode a sample. Returns it, and whether it may be stored in the folder of `state`. Raises GoesLive."""
+        if self._has_gone_uncached(source) or not source.may_draw:
+            return self.call(source, argument), not source.may_draw
         start = time.monotonic()
-        fresh = self._observed(source, argument, for_draws=looks)
+        fresh = self._observed(source, argument)
+        is_quick = time.monotonic() - start < _TOO_SLOW_TO_REPEAT
         if fresh.objection is not None:
             message = f"{source.describe(argument)}: {source.name} {fresh.objection}"
             self._shared.warn("fallback", CacheWarning, message)
             return fresh.sample, False
-        if looks and self._claim_repeat(fresh.drew, is_quick=time.monotonic() - start < _TOO_SLOW_TO_REPEAT):
+        assert fresh.draws is not None
+        is_repeatable = True
+        if self._location.serves_frozen_draws():
+            self._freeze(source, fresh)
+        elif fresh.drew or fresh.draws.made_a_generator:
+            # A private copy, because a second decode may reuse the memory of the first.
+            draws, fresh = fresh.draws, self._through_codec(fresh)
+            is_repeatable = self._is_seeded(source, argument, fresh, draws)
+        elif state is not None and is_quick and self._claim_repeat():
             fresh = self._through_codec(fresh)
-            self._repeat(source, argument, fresh)
-        return fresh.sample, fresh.belongs_to(state)
+            if fresh.layout is not None:
+                self._repeat(source, argument, fresh)
+        if not self.must_not_cache(source):
+            return fresh.sample, is_repeatable and state is not None and fresh.belongs_to(state)
+        if source.can_go_live and fresh.draws is not None:
+            source.take_back(argument, fresh.sample, fresh.draws)
+            raise GoesLive
+        return fresh.sample, False
+
+    def _has_gone_uncached(self, source: Source) -> bool:
+        """Raises GoesLive instead if it can."""
+        is_random = self.must_not_cache(source)
+        if is_random and source.can_go_live:
+            raise GoesLive
+        return is_random
+
+    def _freeze(self, source: Source, fresh: Fresh) -> None:
+        if fresh.drew:
+            self._location.mark_as_frozen()
+            self.note_random(source)
+
+    def _is_seeded(self, source: Source, argument: Any, fresh: Fresh, draws: Draws) -> bool:
+        """Whether a decode that has used a generator would give the same sample again."""
+        are_all_seeded = draws.are_all_seeded()
+        # A seed can lead to where a generator would have got anyway, so code that seeds is given a second decode.
+        if draws.moved and not (source.may_seed and (are_all_seeded or draws.has_code_that_seeds)):
+            self.note_random(source)
+            return False
+        if are_all_seeded and self._shared.facts.seeds_from_index:
+            return True
+        if self.checks_left() <= 0:
+            message = _UNPROVEN.format(name=source.name, sample=source.describe(argument))
+            self._shared.warn("unproven", CacheWarning, message)
+            return False
+        is_repeatable = self._repeat(source, argument, fresh)
+        with self._shared.editing() as facts:
+            facts.seeds_from_index |= is_repeatable
+        return is_repeatable
 
     def misses(self, source: Source, arguments: list[Any]) -> list[Fresh]:
-        """Decode a batch. The result is empty if its samples have to be decoded singly."""
-        is_first = self._shared.facts.batches_agree is None
-        before = generators.States(source.watch.generators) if is_first else None
-        samples, state = self._timed(source, source.decode_many, arguments)
-        drew = before is not None and before.moved()
-        batch = [Fresh(sample, state, None, drew) for sample in samples or ()]
-        return batch if not is_first or len(batch) < 2 or self._agrees_with_singles(source, arguments, batch) else []
+        """Decode a batch. The result is empty if its samples have to be decoded singly. Raises GoesLive."""
+        self._has_gone_uncached(source)
+        is_first, draws = self._shared.facts.batches_agree is None, Draws(source.watch)
+        samples, state = self._timed(source, functools.partial(draws.during, source.decode_many), arguments)
+        batch = [Fresh(sample, state, None, draws) for sample in samples or ()]
+        if draws.drew and not self._location.serves_frozen_draws():
+            draws.undo()  # single decodes will show which samples draw
+            return []
+        if batch:
+            self._freeze(source, batch[0])
+        if not is_first or len(batch) < 2:
+            return batch
+        return batch if self._agrees_with_singles(source, arguments, batch) else []
 
     def _agrees_with_singles(self, source: Source, arguments: list[Any], batch: list[Fresh]) -> bool:
         """A sample is served in other company later, so it must not depend on its batch, as by padding."""
@@ -118,7 +180,7 @@ class Decoder:
         # Padding shows in a sample that is unlike the others, so these are spread by their size.
         ranked = sorted(range(len(batch)), key=lambda place: rounding.magnitude(batch[place].sample))
         for place in (ranked[(len(batch) - 1) * part // max(count - 1, 1)] for part in range(count)):
-            first = self._through_codec(batch[place])
+            first = self._comparable(source, batch[place])
             with generators.preserved(source.watch.generators):
                 second = self.for_check(source, arguments[place])
             if first.layout is None or rounding.distance(first.sample, second.sample) <= rounding.MOST:
@@ -126,7 +188,6 @@ class Decoder:
             if not batch[0].drew:
                 self._stop_batches(source, first.sample, second.sample)
                 return False
-            self.warn_random(source)
             break
         with self._shared.editing() as facts:
             facts.batches_agree = facts.batches_agree is not False
@@ -150,32 +211,32 @@ class Decoder:
         samples = [single.sample]
         with contextlib.suppress(Exception):  # a companion may be a bad file
             samples = self._timed(source, source.decode_many, source.with_companions(argument))[0] or samples
-        batched = self._through_codec(Fresh(samples[0], None, None)).sample
+        batched = self._comparable(source, Fresh(samples[0], None, None)).sample
         noise = rounding.distance(batched, single.sample)
         if noise > rounding.MOST:
             self._stop_batches(source, batched, single.sample)
         return noise <= rounding.MOST and error <= _ROUNDING_MARGIN * noise
 
-    def _claim_repeat(self, drew: bool, is_quick: bool) -> bool:
-        """Whether this process is to decode its sample again. The first few are, and the first that draws."""
-        if not drew and not (is_quick and self._location.options.spot_check and self._shared.facts.repeats < _REPEATS):
+    def _claim_repeat(self) -> bool:
+        """Whether this process is to decode its sample again. The first few are, to find draws that we cannot see."""
+        if not self._location.options.spot_check or self._shared.facts.repeats >= _REPEATS:
             return False
         with self._shared.editing() as facts:
-            is_ours = not facts.randomness_known if drew else facts.repeats < _REPEATS
-            facts.randomness_known |= drew
-            facts.repeats += not drew
-        return is_ours and self.checks_left() > 0
+            facts.repeats += 1
+        return facts.repeats <= _REPEATS and self.checks_left() > 0
 
-    def _repeat(self, source: Source, argument: Any, first: Fresh) -> None:
-        if first.layout is None:
-            return
+    def _repeat(self, source: Source, argument: Any, first: Fresh) -> bool:
+        """Decode a sample again, and say whether that shows it to be repeatable."""
+        first = self._comparable(source, first)
         with generators.preserved(source.watch.generators):
             try:
                 second = self.for_check(source, argument)
             except Exception:  # nobody asked for this decode, so its failure is not theirs to handle
-                return
-        if second.objection is None and second.state is not None and second.state is first.state:
-            self.judge(source, first, second, list(differences(first.sample, second.sample)))
+                return False
+        if second.objection is not None or second.state is None or second.state is not first.state:
+            return False
+        varying = [] if first.layout is None else list(differences(first.sample, second.sample))
+        return not self.judge(source, first, second, varying)
 
     def _through_codec(self, fresh: Fresh) -> Fresh:
         """With a private sample, as the cache would give it back."""
@@ -191,21 +252,41 @@ class Decoder:
         """One extra decode. The caller puts the generators back."""
         with self._shared.editing() as facts:
             facts.check_decodes += 1
-        return self._through_codec(self._observed(source, argument, for_draws=True))
+        return self._comparable(source, self._observed(source, argument))
+
+    def _comparable(self, source: Source, fresh: Fresh) -> Fresh:
+        fresh = self._through_codec(fresh)
+        return fresh._replace(sample=source.comparable(fresh.sample))
 
     def judge(self, source: Source, first: Fresh, second: Fresh, varying: list[str]) -> bool:
-        """Whether two decodes of one sample, one straight after the other, show randomness. It warns if so."""
+        """Whether two decodes of one sample, one straight after the other, show randomness. The run is told if so."""
         # Code that seeds a generator from the index moves it too, but to the same state both times.
-        if first.drew and second.drew:
-            self.warn_random(source)
+        draws = second.drew or (first.drew and not source.may_seed)
+        if draws:
+            self.note_random(source)
         elif varying:
-            self.warn_random(source, f"gave two different results for one sample (in {varying[0]})")
-        return bool(varying) or (first.drew and second.drew)
+            self.note_random(source, f"gave two different results for one sample (in {varying[0]})")
+        return draws or bool(varying)
 
-    def warn_random(self, source: Source, evidence: str = _DRAWS) -> None:
-        if not self._shared.facts.randomness_known:
-            with self._shared.editing() as facts:
-                facts.randomness_known = True
-        message = _FROZEN.format(name=source.name, evidence=evidence, cure=source.cure)
-        if not self._location.options.freeze_random:
-            self._shared.warn("random", FrozenRandomnessWarning, message)
+    def note_random(self, source: Source, evidence: str = DRAWS) -> None:
+        if source.name in self._shared.facts.random_code or self._location.options.freeze_random:
+            return
+        if self._location.serves_frozen_draws():
+            message = _FROZEN.format(name=source.name, evidence=evidence)
+            return self._shared.warn("frozen", FrozenRandomnessWarning, message)
+        with self._shared.editing() as facts:
+            facts.random_code[source.name] = evidence
+        if source.can_go_live:
+            log.info("%s %s, so it runs live, and the files that it decodes are cached.", source.name, evidence)
+        else:
+            message = _NOT_CACHED.format(name=source.name, evidence=evidence)
+            self._shared.warn(f"random {source.name}", FrozenRandomnessWarning, message)
+
+    def heed_mark(self, source: Source, folder: Folder | None) -> None:
+        """A cache that is marked as frozen shows that its dataset is random."""
+        if folder is not None and folder.manifest.draws == FROZEN and not self._location.serves_frozen_draws():
+            self.note_random(source)
+
+    def must_not_cache(self, source: Source) -> bool:
+        """Whether the run knows this code to be random, and has not been asked to keep one draw."""
+        return source.name in self._shared.facts.random_code

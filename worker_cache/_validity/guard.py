@@ -17,6 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from worker_cache._errors import CacheWarning, StaleCacheWarning
 from worker_cache._records.disk.folder import FIRST_ENTRY_LOCK, Folder
+from worker_cache._records.disk.manifest import FILES
 from worker_cache._records.disk.record import Record
 from worker_cache._records.location import FAULTS, Location
 from worker_cache._records.shared_state import Facts
@@ -130,6 +131,7 @@ class Guard:
         verdict = Verdict.UNKNOWN if folder is None else self._verdict(folder, state)
         if verdict is Verdict.REJECTED and self._location.folder(state.changes) is not folder:
             return self._assess(source, state, must_settle)  # another process has just moved the run
+        self._decoder.heed_mark(source, folder)
         situation = Situation(
             is_changed=bool(state.changes),
             has_own_folder=has_own_folder,
@@ -138,6 +140,7 @@ class Guard:
             must_settle=must_settle,
             is_read_only=self._location.options.read_only,
             shares_a_pipe=source.watch.handles.shares_a_pipe(),
+            is_random=self._decoder.must_not_cache(source),
         )
         step, reason = policy.decide(situation)
         self._explain(source, state, reason)
@@ -171,7 +174,8 @@ class Guard:
         return self._shared.facts.states.get(state.changes) != state.incidental
 
     def _checks_due(self, folder: Folder, state: State) -> int:
-        if not self._location.options.spot_check:
+        # What a reader gives depends on nothing but its file, which is compared on every call.
+        if not self._location.options.spot_check or self._location.manifest.kind == FILES:
             return 0
         is_later = self._has_new_incidental(state)
         if is_later and self._shared.facts.is_checked_in_main_process and processes.is_helper():
@@ -204,7 +208,7 @@ class Guard:
             return False
         verdict = Verdict.SETTLED if outcome.is_final else Verdict.OPEN
         self._publish(access.state, {access.folder: verdict}, matches=outcome.matches)
-        return not check.saw_a_change
+        return not check.is_void
 
     def _find_folder(
         self, source: Source, access: Access, check: SpotCheck, mismatch: Mismatch | None, settle: bool
@@ -230,7 +234,7 @@ class Guard:
                 continue
             candidates = spot_check.stored_candidates(location, folder, source, keys, access.writer)
             outcome = check.run(candidates, self._checks_due(folder, state))
-            if check.saw_a_change:
+            if check.is_void:
                 return None
             if outcome.mismatch is None:
                 verdict = Verdict.SETTLED if outcome.is_final or settle else Verdict.OPEN

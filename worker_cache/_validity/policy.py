@@ -34,6 +34,8 @@ class Situation(NamedTuple):
     is_read_only: bool
     #: Whether this worker reads a pipe that other processes read too, so that its decodes may be wrong.
     shares_a_pipe: bool
+    #: Whether the code is known to draw random numbers, and the user has not asked to keep one draw.
+    is_random: bool
 
 
 class Step(enum.Enum):
@@ -53,6 +55,8 @@ class Reason(enum.Enum):
 
 
 def decide(situation: Situation) -> tuple[Step, Reason | None]:
+    if situation.is_random:
+        return Step.BYPASS, None
     if situation.is_changed and not situation.has_own_folder:
         return Step.BYPASS, Reason.CHANGED
     if situation.verdict is Verdict.REJECTED:

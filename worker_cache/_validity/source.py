@@ -9,27 +9,29 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from worker_cache._records.stores.protocol import Key
+from worker_cache._reflection.draws import Draws
 from worker_cache._validity.change.watch import OriginalState, Watch
-
-#: The cure for frozen randomness in a dataset.
-TO_TRANSFORM = "to transform=, which runs on every read: {wrapper}(dataset_without_augmentation, transform=augment)."
 
 
 class Source:
     """An *argument* is whatever `decode` takes to make one sample: an index, or the arguments of a call."""
 
     # With no `__dict__`, it is passed over by code that walks a dataset's attributes, as MONAI does to seed them.
-    __slots__ = ("cure", "files", "name", "watch")
+    __slots__ = ("files", "name", "watch")
 
     #: What a message calls the user's code, such as "Photos.__getitem__".
     name: str
-    #: Ends the warning about frozen randomness: where the random steps belong.
-    cure: str
     watch: Watch
     #: Argument to the path or paths that its sample is made from.
     files: Callable[[Any], Any] | None
     #: Whether the keys change with the state, so that a change needs no warning.
     keys_hold_state = False
+    #: Whether it may be random. A library's reader is not, so it is not watched.
+    may_draw = True
+    #: Whether it may seed a generator. A hit does not do that, so nothing that draws may run after it.
+    may_seed = True
+    #: Whether code that draws goes on live. Otherwise it goes on uncached, with a warning.
+    can_go_live = False
 
     @property
     def batch_size(self) -> int:
@@ -55,6 +57,14 @@ class Source:
     def decode_observed(self, argument: Any) -> tuple[Any, str | None]:
         """The sample, and the objection to storing it if there is one, as for a fallback after a failed read."""
         return self.decode(argument), None
+
+    def comparable(self, sample: Any) -> Any:
+        """A decoded or stored sample, in a form that is the same whenever the samples are."""
+        return sample
+
+    def take_back(self, argument: Any, sample: Any, draws: Draws) -> None:
+        """This decode has drawn, so its read is about to be repeated live. That must not show in the result."""
+        raise NotImplementedError
 
     def original_state(self) -> OriginalState:
         """What the source of a copy of the dataset has to be made with."""

@@ -24,7 +24,7 @@ from worker_cache._validity.source import Source
 
 #: No new decode is started once a check has taken this long.
 _SECONDS = 2.0
-#: A random dataset gets this many trials. By chance, at most a quarter of them count against a good cache.
+#: Frozen draws get this many trials. By chance, at most a quarter of them count against a good cache.
 _TRIALS = 6
 
 
@@ -116,8 +116,8 @@ class SpotCheck:
         self._fresh: dict[Key, list[Fresh]] = {}
         self._is_random = False
         self._has_repeated = False
-        #: Whether the dataset changed during a decode, so that the outcome says nothing about the state in question.
-        self.saw_a_change = False
+        #: Whether the outcome says nothing, because the dataset changed during a decode, or is not to be cached.
+        self.is_void = False
 
     def keys_decoded(self) -> list[Key]:
         return list(self._fresh)
@@ -135,7 +135,7 @@ class SpotCheck:
                 # With few entries, each gets several trials.
                 turn, place = divmod(votes.trials, len(compared))
                 candidate = compared[place]
-            if candidate is None:
+            if candidate is None or self._decoder.must_not_cache(self._source):
                 break
             try:
                 trial = self._trial(candidate, turn)
@@ -168,6 +168,7 @@ class SpotCheck:
         first = self._decode(candidate, 2 * turn)
         if first is None:
             return None
+        sample = self._source.comparable(sample)
         unlike = list(differences(sample, first.sample))
         if (
             unlike
@@ -184,6 +185,9 @@ class SpotCheck:
             return None
         varying = list(differences(first.sample, second.sample))
         self._is_random |= self._decoder.judge(self._source, first, second, varying)
+        if self._decoder.must_not_cache(self._source):
+            self.is_void = True
+            return None
         if unlike and first.layout == second.layout != stored.layout:
             return _Trial(unlike[:1], [])
         return _Trial([field for field in unlike if field not in varying], varying)
@@ -193,8 +197,8 @@ class SpotCheck:
         if len(decodes) <= number:
             decodes.append(self._decoder.for_check(self._source, candidate.argument))
         fresh = decodes[min(number, len(decodes) - 1)]
-        self.saw_a_change |= fresh.state is None or fresh.state.changes != self._state.changes
-        return None if fresh.objection is not None or self.saw_a_change else fresh
+        self.is_void |= fresh.state is None or fresh.state.changes != self._state.changes
+        return None if fresh.objection is not None or self.is_void else fresh
 
 
 def _add_note(error: Exception) -> None:

@@ -13,6 +13,7 @@ from worker_cache._codec.arrays import Allocate
 from worker_cache._codec.pixels import PixelColumns, Pixels
 from worker_cache._source import placeholders
 from worker_cache._source.placeholders import Path
+from worker_cache._source.plans import unpack_plan
 
 
 class Target(NamedTuple):
@@ -22,6 +23,8 @@ class Target(NamedTuple):
     call: int
     #: None for `transform=`.
     place: str | None
+    #: The call whose input is stored. It is an earlier one for the second view of an image.
+    input: int = 0
 
 
 class Parts(NamedTuple):
@@ -39,12 +42,17 @@ def taken_apart(fusion: Fusion, stored: Any) -> Parts | None:
         targets = (Target(path, TRANSFORM_CALL, None),)
         return Parts(placeholders.put_in(stored, path, 0), targets, [image]) if type(image) is Pixels else None
     plan, sample, inputs = stored
-    places, destinations, repeats = placeholders.unpack_plan(plan)
-    are_images = all(type(each) is tuple and type(each[0]) is Pixels for each in inputs)
-    if repeats or not are_images or any(path_in_result for _, _, path_in_result in destinations):
+    if not plan:
         return None
-    targets_of_calls = tuple(Target(path, call, places[call]) for path, call, _ in destinations)
-    return Parts(sample, targets_of_calls, [inputs[target.call][0] for target in targets_of_calls], plan)
+    places, destinations, _, _ = unpacked = unpack_plan(plan)
+    firsts = unpacked.calls_that_hold_the_inputs()
+    if firsts is None or any(path_in_result for _, _, path_in_result in destinations):
+        return None
+    images: list[Any] = [inputs[first][0] if type(inputs[first]) is tuple else None for first in firsts]
+    if not all(type(each) is Pixels for each in images):
+        return None
+    targets_of_calls = tuple(Target(path, call, places[call], firsts[call]) for path, call, _ in destinations)
+    return Parts(sample, targets_of_calls, [images[target.call] for target in targets_of_calls], plan)
 
 
 def render(

@@ -43,6 +43,11 @@ class Budget:
         """Whether the last writes all failed, so that it is no use to prepare or wait for another just now."""
         return self._refusals >= _REFUSALS_BEFORE_PAUSE and time.monotonic() < self._paused_until
 
+    def require_room(self, size: int, used: Callable[[], int]) -> None:
+        """Raises NoRoom if `max_size` would not allow so many more bytes."""
+        if self._max_size is not None and used() + size > self._max_size:
+            raise _at_limit(self._max_size)
+
     def spend(self, folder: Folder, size: int, used: Callable[[], int], write: Callable[[], None]) -> None:
         """Call `write` if `size` more bytes fit, and raise NoRoom if not. `used` counts against `max_size`."""
         try:
@@ -79,4 +84,8 @@ class Budget:
             with folder.locks.holding(BUDGET_LOCK):
                 if used() + size <= limit:
                     return write()
-        raise NoRoom(f"it has reached max_size={format_size(limit)}. Raise max_size, or try compression=")
+        raise _at_limit(limit)
+
+
+def _at_limit(limit: int) -> NoRoom:
+    return NoRoom(f"it has reached max_size={format_size(limit)}. Raise max_size, or try compression=")

@@ -18,6 +18,10 @@ DRAFT = "manifest.draft"
 MAX_SIZE = 4 << 20
 BACKENDS = ("mmap", "lmdb")
 
+NO_DRAWS, FROZEN = "none", "frozen"
+#: The kind of the cache that holds what the known readers have decoded, for all datasets.
+FILES = "files"
+
 _MAX_PARTS = 5000
 _TYPES: dict[str, Any] = {
     "kind": str,
@@ -37,7 +41,7 @@ class NewerFormatError(CacheError):
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    #: "dataset", "function", "stream", or "recording" for one worker's part of a stream.
+    #: "dataset", "function", "stream", "recording" for one worker's part of a stream, or FILES.
     kind: str
     name: str
     identity: str
@@ -51,6 +55,8 @@ class Manifest:
     differs_at: int | None = None
     #: For a dataset whose pipelines are cut, which steps were cached and which were live when the cache was made.
     steps: str = ""
+    #: NO_DRAWS, FROZEN, or nothing for a cache whose samples were not watched for draws.
+    draws: str = ""
 
     @classmethod
     def of(cls, kind: str, name: str, backend: str, length: int | None, parts: dict[str, str]) -> Manifest:
@@ -59,7 +65,11 @@ class Manifest:
         # If there are too many to keep, drop those of the code that is farthest from the dataset.
         labels = sorted(parts, key=lambda label: "." in label or "(used by" in label)[:_MAX_PARTS]
         shown = {label[:200]: parts[label][:100] for label in labels}
-        return cls(kind, name, identity, backend, length, shown)
+        return cls(kind, name, identity, backend, length, shown, draws=NO_DRAWS)
+
+    def frozen(self) -> Manifest:
+        """That of the cache in which the same dataset keeps its draws."""
+        return dataclasses.replace(self, identity=_digest([self.identity, FROZEN]), draws=FROZEN)
 
     def without_parts(self) -> Manifest:
         """To keep a worker's pickle small. The worker reads them from the folder if it needs them."""
@@ -126,7 +136,7 @@ def read(folder: Path) -> Manifest:
         raise DamageError("the manifest is malformed")
     known = {name: fields[name] for name in _TYPES}
     known["differs_at"] = known.pop("witness")
-    return Manifest(**known, steps=str(fields.get("steps", "")))
+    return Manifest(**known, steps=str(fields.get("steps", "")), draws=str(fields.get("draws", "")))
 
 
 def _well_formed(fields: dict[str, Any]) -> bool:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-from worker_cache._reflection import origins
-
-T = TypeVar("T")
+from worker_cache._reflection.copies import shallow_copy
 
 
 class Library:
@@ -40,9 +38,21 @@ class Library:
         """Whether a step of this library is random by itself. None if its code has to tell."""
         return None
 
-    def defers(self, pipeline: Any, step: Any) -> bool:
-        """Whether the pipeline puts this step's work off, to do it together with that of later steps."""
+    def defers(self, pipelines: Sequence[Any], step: Any) -> bool:
+        """Whether the pipelines around a step put its work off, to do it together with that of later steps."""
         return False
+
+    def run_head(self, head: Any, inputs: Any) -> Any:
+        """Run the cached steps on the arguments of a call, and return what the live steps need."""
+        result = head(*inputs)
+        return tuple(result) if len(inputs) > 1 else (result,)
+
+    def run_tail(self, tail: Any, inputs: Any) -> Any:
+        return tail(*inputs)
+
+    def comparable(self, tail: Any, inputs: Any) -> Any:
+        """What `run_head` gave, without whatever differs between two calls that have the same result."""
+        return inputs
 
     def steps_of(self, pipeline: Any) -> Sequence[Any]:
         steps: Sequence[Any] = pipeline.transforms
@@ -62,11 +72,3 @@ class Library:
     def settings_of(self, pipeline: Any) -> Any:
         """What affects a pipeline's result apart from its steps."""
         return None
-
-
-def shallow_copy(value: T, **attributes: Any) -> T:
-    """A copy that runs no code of its class, and so keeps its handles and its generators."""
-    copy = object.__new__(type(value))
-    state: Any = origins.own_dict(copy)
-    state.update(origins.own_dict(value), **attributes)
-    return copy

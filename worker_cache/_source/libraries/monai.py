@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from worker_cache._codec.libraries import monai
-from worker_cache._source.libraries.library import Library, shallow_copy
+from worker_cache._reflection.copies import shallow_copy
+from worker_cache._source.libraries.library import Library
 
 
 class Monai(Library):
@@ -20,9 +21,10 @@ class Monai(Library):
         # MONAI marks its random steps, as its own caches rely on that too.
         return any(base.__name__ in ("RandomizableTrait", "Randomizable") for base in type(step).__mro__)
 
-    def defers(self, pipeline: Any, step: Any) -> bool:
+    def defers(self, pipelines: Sequence[Any], step: Any) -> bool:
         can_wait = any(base.__name__ == "LazyTrait" for base in type(step).__mro__)
-        return can_wait and bool(step.lazy if pipeline.lazy is None else pipeline.lazy)
+        settings = [getattr(each, "lazy", False) for each in pipelines]
+        return can_wait and (any(settings) or (None in settings and bool(step.lazy)))
 
     def with_steps(self, pipeline: Any, steps: list[Any]) -> Any:
         return shallow_copy(pipeline, transforms=tuple(steps))

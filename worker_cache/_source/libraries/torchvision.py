@@ -8,9 +8,20 @@ from typing import Any
 
 import torch
 
-from worker_cache._source.libraries.library import Library, shallow_copy
+from worker_cache._reflection import origins
+from worker_cache._reflection.copies import shallow_copy
+from worker_cache._source.libraries.library import Library
 
 _TRANSFORM_MODULES = ("torchvision.transforms.", "timm.data.")
+_STEADY = {
+    *("Resize", "CenterCrop", "FiveCrop", "TenCrop", "Pad", "Grayscale", "RGB", "Normalize", "LinearTransformation"),
+    *("ToTensor", "PILToTensor", "ToImage", "ToPILImage", "ToPureTensor", "ToDtype", "ConvertImageDtype"),
+    *("ClampBoundingBoxes", "ClampKeyPoints", "ConvertBoundingBoxFormat", "SetClampingMode"),
+    *("SanitizeBoundingBoxes", "SanitizeKeyPoints", "UniformTemporalSubsample", "Identity"),
+    *("ToNumpy", "MaybeToTensor", "MaybePILToTensor", "CenterCropOrPad", "TrimBorder"),
+    # These run the user's code, which has to tell.
+    *("Lambda", "Transform", "Compose"),
+}
 
 
 class Torchvision(Library):
@@ -23,6 +34,9 @@ class Torchvision(Library):
 
     def is_step(self, value: object) -> bool:
         return callable(value) and any(base.__module__.startswith(_TRANSFORM_MODULES) for base in type(value).__mro__)
+
+    def draws(self, step: Any) -> bool | None:
+        return None if origins.installed_base(type(step)).__name__ in _STEADY else True
 
     def steps_of(self, pipeline: Any) -> Sequence[Any]:
         return list(pipeline) if isinstance(pipeline, torch.nn.Sequential) else super().steps_of(pipeline)

@@ -19,6 +19,7 @@ from xxhash import xxh3_64_intdigest
 from worker_cache._codec.classes import attributes
 from worker_cache._compat import released
 from worker_cache._reflection import bytecode, generators, origins
+from worker_cache._reflection.hooks import Hook
 from worker_cache._reflection.objects import SCALARS
 from worker_cache._reflection.poll import Poll
 from worker_cache._reflection.reached_code import ReachedCode
@@ -173,6 +174,8 @@ class Snapshot:
 
     def _look_at(self, item: _Value) -> list[_Value]:
         """Note what a value is, and return its members."""
+        if type(item.value) is Hook:
+            item = item._replace(value=item.value.__wrapped__)
         value, cls = item.value, type(item.value)
         if value is None:
             self._gaps[item.path] += 1

@@ -13,7 +13,7 @@ import collections
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from xxhash import xxh3_64_intdigest
@@ -148,6 +148,12 @@ class Watch(ForkAware):
     @property
     def generators(self) -> generators.Held:
         return self._found.snapshot.generators
+
+    def keeps_state(self) -> bool:
+        """Whether a decode may depend on the ones before it, as through a buffer of recent samples or an iterator."""
+        found = self._found
+        has_written = any(Role.READ < found.snapshot.written_role(path) <= Role.EDITED for path in found.writes)
+        return has_written or any(isinstance(each, Iterator) for each in _values_read(weakref.ref(self)))
 
     def before_fork(self) -> None:
         # Under torch's loader, a fork is all that this process sees of a new epoch.

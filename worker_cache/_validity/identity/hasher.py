@@ -21,7 +21,8 @@ from worker_cache._codec import arrays, pickling
 from worker_cache._codec.classes import attributes
 from worker_cache._compat import released
 from worker_cache._reflection import origins
-from worker_cache._reflection.generators import GENERATOR_TYPES, is_from
+from worker_cache._reflection.generators import GENERATOR_TYPES
+from worker_cache._reflection.hooks import unhooked
 from worker_cache._torch import tensors
 
 #: Starts a list that stands for something else, so that it cannot be taken for a real list.
@@ -107,6 +108,7 @@ class Hasher:
         return None
 
     def _simplify(self, value: Any) -> Any:
+        value = unhooked(value)
         cls = type(value)
         if cls is tuple:
             return [TAG, *value]
@@ -181,7 +183,11 @@ class Hasher:
                 return functions if wrapped is None else [wrapped]
         if released.is_ours(cls.__module__):
             return [origins.own_dict(value).get(name) for name in ("dataset", "transform")]
-        if self.generators is not None and is_from(value, "albumentations") and "_key2func" in origins.own_dict(value):
+        if (
+            self.generators is not None
+            and origins.is_from(value, "albumentations")
+            and "_key2func" in origins.own_dict(value)
+        ):
             return {name: item for name, item in self.attributes(value).items() if name not in _WORKING_STATE}
         if cls.__new__ is object.__new__ and origins.is_users_class(cls):
             return self.attributes(value)

@@ -63,6 +63,17 @@ def function_parts(function: object, generators: Container[int] | None) -> tuple
     return walk.parts(), walk.hasher.dropped_a_generator
 
 
+def value_parts(value: object) -> dict[str, str] | None:
+    """The same for any value. None if it holds a handle or a generator, which have more to them than their state."""
+
+    def start(walk: _Walk) -> None:
+        walk.hasher.generators = ()
+        walk.add("value", value)
+
+    walk = _walked(start, None)
+    return None if walk.hasher.handles or walk.hasher.dropped_a_generator else walk.parts()
+
+
 def instance_parts(instance: object, method: object) -> tuple[dict[str, str], bool]:
     """What a method's result depends on in its instance, and whether it reads a handle that nothing identifies."""
     cls = instance if isinstance(instance, type) else type(instance)

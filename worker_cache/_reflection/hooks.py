@@ -1,0 +1,189 @@
+"""Answers the calls of other people's functions for a while, in one thread, with no edit to their source.
+
+A hook takes a function's place only while some thread needs it. Other threads get the function itself through it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextvars
+import copyreg
+import dataclasses
+import functools
+import pkgutil
+import sys
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from worker_cache._system.forks import registry_lock
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(slots=True)
+class Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+
+#: From what was given to `Hooks.answering`, and a call, to that call's result.
+Handler = Callable[[Any, Call], Any]
+
+#: The handlers of this thread by the id of their function, and their first argument.
+_answering: contextvars.ContextVar[tuple[Mapping[int, Handler], Any]] = contextvars.ContextVar("answering")
+_NOBODY: tuple[Mapping[int, Handler], Any] = ({}, None)
+#: For each place that holds a hook, how many `Hooks` need it there.
+_users: collections.Counter[tuple[int, str]] = collections.Counter()
+#: By the id of their function, the hooks of native functions that do not name their module, as OpenCV's do not.
+_native_hooks: dict[int, Hook] = {}
+
+
+class Hook:
+    """Stands for a function, also in a pickle, an identity and a snapshot."""
+
+    __wrapped__: Callable[..., Any]
+    __qualname__: str
+
+    def __init__(self, function: Callable[..., Any], module: str | None) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.__module__ = getattr(function, "__module__", None) or str(module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = self.__wrapped__
+        handlers, context = _answering.get(_NOBODY)
+        handler = handlers.get(id(function))
+        return function(*args, **kwargs) if handler is None else handler(context, Call(function, args, kwargs))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        is_bound = instance is not None and hasattr(type(self.__wrapped__), "__get__")
+        return types.MethodType(self, instance) if is_bound else self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["__wrapped__"], name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
+
+
+def _reduce_native(function: Any) -> Any:
+    """Pickle looks for such a function in all modules, and would not find it while a hook has its place."""
+    hook = _native_hooks.get(id(function))
+    is_hooked = hook is not None and getattr(sys.modules[hook.__module__], hook.__qualname__, None) is not function
+    return hook.__reduce__() if hook is not None and is_hooked else function.__reduce__()
+
+
+def unhooked(value: Any) -> Any:
+    return value.__wrapped__ if type(value) is Hook else value
+
+
+class Place(NamedTuple):
+    """Where a function is kept: under a name in a class or a dict, or in a cell of a closure."""
+
+    holder: Any
+    name: str = "cell_contents"
+
+    def get(self) -> Any:
+        if isinstance(self.holder, types.CellType):
+            return self.holder.cell_contents
+        return (vars(self.holder) if isinstance(self.holder, type) else self.holder).get(self.name)
+
+    def set(self, value: Any) -> None:
+        if isinstance(self.holder, dict):
+            self.holder[self.name] = value
+        else:
+            setattr(self.holder, self.name, value)
+
+    def function(self) -> Any:
+        """What is called in the end. A class may keep it inside a `staticmethod` or a `classmethod`."""
+        return unhooked(_inside(self.get()))
+
+
+def _inside(member: Any) -> Any:
+    return member.__func__ if type(member) in (staticmethod, classmethod) else member
+
+
+def _like(member: Any, function: Any) -> Any:
+    return type(member)(function) if type(member) in (staticmethod, classmethod) else function
+
+
+class Hooks:
+    """As a context manager, it keeps its hooks in place, which makes many calls of `answering` cheaper."""
+
+    def __init__(self) -> None:
+        self._handlers: dict[int, Handler] = {}
+        self._hooks: dict[tuple[int, str], tuple[Place, Hook]] = {}
+        self._depth = 0
+
+    def add(self, function: Any, handler: Handler, places: Iterable[Place], module: str | None = None) -> None:
+        """`module` is where the function is imported from, if it does not say so itself."""
+        hook = Hook(function, module)
+        if isinstance(function, types.BuiltinFunctionType) and function.__module__ is None:
+            _native_hooks[id(function)] = hook
+            copyreg.pickle(types.BuiltinFunctionType, _reduce_native)
+        with registry_lock:
+            self._handlers[id(function)] = handler
+            for place in places:
+                address = id(place.holder), place.name
+                if address not in self._hooks:
+                    self._hooks[address] = place, hook
+                    if self._depth:
+                        _put_in(address, place, hook)
+
+    def __enter__(self) -> None:
+        with registry_lock:
+            self._depth += 1
+            for address, (place, hook) in self._hooks.items() if self._depth == 1 else ():
+                _put_in(address, place, hook)
+
+    def __exit__(self, *_: object) -> None:
+        with registry_lock:
+            self._depth -= 1
+            for address, (place, _hook) in () if self._depth else self._hooks.items():
+                _take_out(address, place)
+
+    def answering(self, context: Any, function: Callable[..., T], *arguments: Any) -> T:
+        """Call the function. Meanwhile, this thread's calls of hooked functions go to our handlers and no others."""
+        with self:
+            return _with_handlers((self._handlers, context), function, arguments)
+
+
+def is_answering() -> bool:
+    return _answering.get(_NOBODY) is not _NOBODY
+
+
+def unanswered(function: Callable[..., T], *arguments: Any) -> T:
+    """Call the function with no handler answering anything inside it."""
+    return _with_handlers(_NOBODY, function, arguments)
+
+
+def _with_handlers(
+    answering: tuple[Mapping[int, Handler], Any], function: Callable[..., T], arguments: tuple[Any, ...]
+) -> T:
+    outer = _answering.get(_NOBODY)
+    try:
+        _answering.set(answering)
+        return function(*arguments)
+    finally:
+        _answering.set(outer)
+
+
+def _put_in(address: tuple[int, str], place: Place, hook: Hook) -> None:
+    _users[address] += 1
+    member = place.get()
+    # The user may have put something else there since.
+    if _inside(member) is hook.__wrapped__:
+        place.set(_like(member, hook))
+
+
+def _take_out(address: tuple[int, str], place: Place) -> None:
+    _users[address] -= 1
+    if _users[address] <= 0:
+        del _users[address]
+        member = place.get()
+        if type(_inside(member)) is Hook:
+            place.set(_like(member, _inside(member).__wrapped__))

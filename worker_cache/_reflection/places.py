@@ -1,0 +1,68 @@
+"""Finds the places from which a dataset could call a function."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from worker_cache._compat import released
+from worker_cache._reflection import objects, origins
+from worker_cache._reflection.hooks import Place, unhooked
+
+_MOST_OBJECTS, _MOST_ITEMS = 5000, 64
+
+
+def of_functions(functions: Iterable[Any], dataset: Any) -> dict[int, list[Place]]:
+    """By the id of each function, the globals, attributes and closures that hold it."""
+    found: dict[int, list[Place]] = {id(function): [] for function in functions}
+    for holder in _holders(dataset) if found else ():
+        if isinstance(holder, types.CellType):
+            members = {Place(holder).name: holder.cell_contents}
+        else:
+            members = dict(vars(holder) if isinstance(holder, type) else holder)
+        for name, member in members.items():
+            held = member.__func__ if type(member) is staticmethod else member
+            if (places := found.get(id(unhooked(held)))) is not None:
+                places.append(Place(holder, name))
+    return found
+
+
+def _holders(dataset: Any) -> Iterator[Any]:
+    yield from (origins.own_dict(module) for name, module in list(sys.modules.items()) if not released.is_ours(name))
+    for value in itertools.islice(objects.reachable([dataset], _members), _MOST_OBJECTS):
+        if type(value) is types.FunctionType:
+            yield value.__globals__
+            cells = zip(value.__closure__ or (), origins.closure_values(value), strict=True)
+            yield from (cell for cell, contents in cells if contents is not None)
+        elif type(value) is dict:
+            yield from [value] if len(value) <= _MOST_ITEMS else []
+        elif not released.is_ours(type(value).__module__):
+            yield origins.own_dict(value)
+            yield from _users_classes(value)
+
+
+def _members(value: Any) -> list[Any]:
+    methods = (each for cls in _users_classes(value) for member in vars(cls).values() for each in _code_in(member))
+    return [] if origins.is_handle(value) else [*objects.members_of(value, _MOST_ITEMS), *methods]
+
+
+def _code_in(member: Any) -> list[Any]:
+    return list(map(unhooked, origins.functions_in(member)))
+
+
+def _users_classes(value: Any) -> list[type]:
+    return list(filter(origins.is_users_class, type(value).__mro__))
+
+
+def of_method(cls: type, name: str) -> list[Place]:
+    """The class that defines a method for `cls`, and those below `cls` that define it again."""
+    defining = [next(base for base in cls.__mro__ if name in vars(base))]
+    pending: list[type] = type.__subclasses__(cls)
+    while pending:
+        subclass = pending.pop()
+        pending += type.__subclasses__(subclass)
+        defining += [subclass] if name in vars(subclass) else []
+    return [Place(each, name) for each in dict.fromkeys(defining)]

@@ -1,0 +1,182 @@
+"""The calls that `only=` names. Each is keyed and checked as `cached` would, and all share one cache."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import pkgutil
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from worker_cache._errors import CacheWarning
+from worker_cache._records import keys
+from worker_cache._reflection import hooks, origins, places
+from worker_cache._reflection.hooks import Call, Hooks, Place
+from worker_cache._source.calls.encoded import Declined
+from worker_cache._source.calls.function import CallSource, FunctionCalls, digest_of, name_of, unbound
+from worker_cache._source.calls.sample_read import SampleRead, Work, WorkSource
+from worker_cache._torch import datasets
+from worker_cache._validity.identity.parts import function_parts, value_parts
+
+_FORMS = 'a name such as "load_image" or "reader.frame", a function, a method of a class, or a list of those'
+
+
+class _Target(NamedTuple):
+    function: Any
+    #: The classes that it is a method of. A plain function has to be looked for.
+    homes: list[Place]
+    is_method: bool = False
+
+
+def checked(only: Any) -> tuple[Any, ...]:
+    """The argument `only=`, as a tuple."""
+    names = () if only is None else tuple(only) if isinstance(only, (list, tuple)) else (only,)
+    if only is not None and not names:
+        raise ValueError(f"only= is empty. Give {_FORMS}, or leave it out.")
+    for each in names:
+        if isinstance(each, type) or not (isinstance(each, str) or callable(each)):
+            raise TypeError(f"only= takes {_FORMS}, and was given {each!r}.")
+    return names
+
+
+def parts_of(only: tuple[Any, ...], dataset: Any, fingerprint: str | None) -> dict[str, str]:
+    """The identity of the calls' cache. Only the keys have the code of what the dataset may not have opened yet."""
+    targets = [(each, target) for each in only for target in _targets(each, dataset) or ()]
+    functions = [target.function for each, target in targets if not (isinstance(each, str) and "." in each)]
+    code = function_parts(functions, ())[0] if fingerprint is None else {"fingerprint": fingerprint}
+    return {**code, "only": describe(only)}
+
+
+def describe(only: tuple[Any, ...]) -> str:
+    return ", ".join(each if isinstance(each, str) else name_of(each) for each in only)
+
+
+def _targets(named: Any, dataset: Any) -> list[_Target] | None:
+    """None for a method of something that the dataset has not opened yet. Raises if there is no such call."""
+    if isinstance(named, str):
+        members = (
+            [each for _, each in datasets.members_of(dataset)] if datasets.is_concatenation(dataset) else [dataset]
+        )
+        found = [_along(named, datasets.unwrap_subsets(each)[1]) for each in members]
+        return None if None in found else [target for targets in found for target in targets or ()]
+    named = hooks.unhooked(named)
+    owner = named.__self__ if inspect.ismethod(named) else _class_of(named)
+    if owner is not None and hasattr(owner, name := getattr(named, "__name__", "")):
+        return _methods(owner if isinstance(owner, type) else type(owner), name)
+    return [_Target(_require_result(named), [])]
+
+
+def _class_of(function: Any) -> type | None:
+    """The class whose body defines this very function."""
+    with contextlib.suppress(AttributeError, ImportError, ValueError):
+        owner = pkgutil.resolve_name(f"{function.__module__}:{function.__qualname__.rpartition('.')[0]}")
+        if isinstance(owner, type) and Place(owner, function.__name__).function() is function:
+            return owner
+    return getattr(function, "__objclass__", None)
+
+
+def _along(path: str, dataset: Any) -> list[_Target] | None:
+    holder, (*steps, name) = dataset, path.split(".")
+    for step in steps:
+        _require_attribute(path, holder, step)
+        # A property could open the reader here, in a process that must not have it.
+        is_property = isinstance(inspect.getattr_static(holder, step, None), (property, functools.cached_property))
+        holder = None if is_property and not hooks.is_answering() else getattr(holder, step)
+        if holder is None:
+            return None
+    _require_attribute(path, holder, name)
+    if name in origins.own_dict(holder) or isinstance(holder, types.ModuleType):
+        if not callable(value := getattr(holder, name)):
+            raise TypeError(f"only={path!r} names a {type(value).__name__}, which cannot be called.")
+        return _targets(value, dataset)
+    return _methods(type(holder), name)
+
+
+def _require_attribute(path: str, holder: Any, name: str) -> None:
+    if name not in dir(holder):
+        raise ValueError(f"only={path!r}: {type(holder).__name__} has no attribute {name!r}. Give {_FORMS}.")
+
+
+def _methods(cls: type, name: str) -> list[_Target]:
+    targets = []
+    for home in places.of_method(cls, name):
+        function = home.function()
+        if not callable(function) or isinstance(function, (types.MethodDescriptorType, types.WrapperDescriptorType)):
+            raise TypeError(
+                f"only= cannot name {cls.__name__}.{name}, which is no method written in Python. "
+                "Name a function or a method that calls it."
+            )
+        is_method = not isinstance(home.get(), staticmethod) and hasattr(type(function), "__get__")
+        targets.append(_Target(_require_result(function), [home], is_method))
+    return targets
+
+
+def _require_result(function: Any) -> Any:
+    if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+        raise TypeError(f"only= needs calls that return their result, and {name_of(function)} does not.")
+    return function
+
+
+class _NamedSource(WorkSource, CallSource):
+    may_seed = False
+
+
+class _Calls(FunctionCalls):
+    source_class = _NamedSource
+
+    def _bytes(self, name: str, value: Any) -> bytes:
+        """There is no `key=` here, so any other object counts by its code and state, as a dataset does."""
+        with contextlib.suppress(TypeError):
+            return keys.argument_bytes(value)
+        parts = value_parts(value)
+        if parts is None:
+            raise TypeError(f"cannot cache {self.name}: the argument {name!r} is or holds a handle or a generator.")
+        return b"\xc1" + digest_of(parts)  # no value starts with this byte in msgpack
+
+
+class NamedCalls:
+    def __init__(self, only: tuple[Any, ...], dataset: Any, fingerprint: str | None, stamp: Callable[[Any], int]):
+        """`stamp` stands for the source files of the sample at an index."""
+        self.hooks = Hooks()
+        self.description = describe(only)
+        self.absence = f"it makes no call of {self.description} that can be cached"
+        self._dataset, self._fingerprint, self._stamp = dataset, fingerprint, stamp
+        self._absent = only
+        #: By the id of each function, its calls and the digest of its code.
+        self._calls: dict[int, tuple[_Calls, bytes]] = {}
+
+    def refresh(self) -> None:
+        """A dataset may open its reader at any time."""
+        for named in self._absent:
+            if (targets := _targets(named, self._dataset)) is not None:
+                elsewhere = places.of_functions([each.function for each in targets], self._dataset)
+                for each in targets:
+                    handler = functools.partial(self._answer, each)
+                    self.hooks.add(each.function, handler, [*each.homes, *elsewhere[id(each.function)]])
+                self._absent = tuple(other for other in self._absent if other is not named)
+
+    def _answer(self, target: _Target, read: SampleRead, call: Call) -> Any:
+        calls, code = self._calls.get(id(target.function)) or self._first_call(target)
+        try:
+            source, arguments = calls.keyed(call.args, call.kwargs)
+        except TypeError as error:
+            result = call()  # first, because the call itself may be at fault
+            reason = str(error).partition(". ")[0].removesuffix(".")
+            message = f"only= {reason}. Name a call that takes paths, numbers or strings."
+            read.cache.warn(f"unkeyed {calls.name}", CacheWarning, message)
+            return result
+        assert isinstance(source, WorkSource)
+        work = Work(keys.named_key(code + arguments), call, self._stamp(read.index), is_unbounded=True)
+        with contextlib.suppress(Declined):
+            return read.answer(source, work, read.figures.site(calls.name))
+        return call()
+
+    def _first_call(self, target: _Target) -> tuple[_Calls, bytes]:
+        function, is_fingerprinted = target.function, self._fingerprint is not None
+        # Each entry's stamp is compared, whether or not the sample has source files.
+        calls = _Calls(function, is_method=target.is_method, is_fingerprinted=is_fingerprinted, files=lambda: ())
+        code = {} if is_fingerprinted else function_parts(unbound(function), calls.code_watch.generators.depended_on)[0]
+        self._calls[id(function)] = calls, digest_of({**code, "name": calls.name})
+        return self._calls[id(function)]

@@ -1,0 +1,146 @@
+"""Answers the cached calls that a live dataset makes for one sample."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import time
+from collections.abc import Callable
+from typing import Any
+
+from worker_cache._cache.cache import Cache
+from worker_cache._cache.filling import Entry, Request
+from worker_cache._cache.reader import look_up
+from worker_cache._cache.windows import Windows
+from worker_cache._errors import CacheWarning
+from worker_cache._records.stores.protocol import MAX_RECORD, Key
+from worker_cache._source.calls.encoded import Declined
+from worker_cache._source.calls.figures import Figures, Site
+from worker_cache._validity.source import Source
+
+_GROWS = (
+    "{site} is called with new arguments each time that a sample is read, so no more of its results are stored. "
+    "Cache a call whose arguments recur, such as one that reads a whole file."
+)
+
+
+class Purpose(enum.Enum):
+    TRAINING = enum.auto()
+    #: These two count as neither hits nor misses, and the second stores nothing.
+    WARMING = enum.auto()
+    ESTIMATING = enum.auto()
+
+
+@dataclasses.dataclass
+class Work:
+    """One call, as the argument of its `Source`."""
+
+    key: Key
+    run: Callable[[], Any]
+    #: Stands for the files that its result is made from.
+    stamp: int = 0
+    #: Whether there is no end to the keys that such calls can have, as there is to the files on a disk.
+    is_unbounded: bool = False
+    #: The bytes of its result, if they are known beforehand.
+    size: int = 0
+    #: For a window, the share of the result that the library would have decoded.
+    share: float = 1.0
+    nanoseconds: int = 0
+
+
+class NotKept(Exception):
+    """Carries a result that is to be served, and not stored, out of `Work.run`."""
+
+
+class WorkSource(Source):
+    """An entry's label has the time that it took to decode."""
+
+    def decode(self, argument: Work) -> Any:
+        start = time.perf_counter_ns()
+        result = argument.run()
+        argument.nanoseconds = time.perf_counter_ns() - start
+        return result
+
+    def describe(self, argument: Work) -> str:
+        return f"a call of {self.name}"
+
+    def label(self, key: Key, argument: Work) -> bytes:
+        return argument.nanoseconds.to_bytes(8, "little")
+
+    def stamp(self, argument: Work) -> int:
+        return argument.stamp
+
+    def is_current(self, argument: Work, stamp: int) -> bool:
+        return stamp == argument.stamp
+
+
+class SampleRead:
+    def __init__(self, cache: Cache, figures: Figures, purpose: Purpose, index: Any, *, is_revisit: bool) -> None:
+        self.cache, self.figures, self.index = cache, figures, index
+        self._purpose, self._is_revisit = purpose, is_revisit
+        self.started_ns = time.time_ns()
+        #: The large entries that the dataset has been lent.
+        self.windows = Windows()
+        #: Whether the dataset has encoded something, so that the bytes which it decodes may be of its own making.
+        self.has_encoded = False
+        #: Whether an entry that it needed could not be stored.
+        self.has_lost_an_entry = False
+        #: For an estimate, the bytes of each entry that it needs.
+        self.sizes: dict[Key, float] = {}
+
+    def answer(self, source: WorkSource, work: Work, site: Site) -> Any:
+        """The work's result, from the cache if it can be. Raises Declined if that is no better than the library's."""
+        if work.size >= MAX_RECORD or site.has_slow_hits:
+            raise Declined
+        start = time.perf_counter_ns()
+        try:
+            entry = self._entry(source, work, site)
+        except NotKept as outcome:
+            site.note_hit(is_slower=True)
+            return outcome.args[0]
+        spent = time.perf_counter_ns() - start
+        stored_time = 0 if entry.record is None else int.from_bytes(entry.record.label, "little")
+        decode_time = int((work.nanoseconds if entry.is_decoded else stored_time) * work.share)
+        self.figures.note_call(spent, decode_time)
+        if self._purpose is Purpose.TRAINING:
+            self.cache.shared.count(not entry.is_decoded, entry.is_decoded)
+            if not entry.is_decoded:
+                site.note_hit(is_slower=spent > decode_time)
+        return entry.sample
+
+    def _entry(self, source: WorkSource, work: Work, site: Site) -> Entry:
+        if self._purpose is Purpose.ESTIMATING:
+            result = source.decode(work)
+            self.sizes[work.key] = self.cache.size_of_entry(work.key, result)
+            return Entry(None, result, is_decoded=True)
+        entry = look_up(self.cache, source, work.key, work, self.windows)
+        if self._is_revisit and work.is_unbounded and (entry is not None or self.cache.may_store(source)):
+            site.note_revisit(is_new=entry is None)
+        if entry is not None:
+            return entry
+        if site.has_keys_that_do_not_recur and work.is_unbounded:
+            self.cache.warn(f"grows {site.name}", CacheWarning, _GROWS.format(site=site.name))
+        elif self.cache.make_room_for(source, work.size):
+            return self._filled(source, work)
+        else:
+            self.has_lost_an_entry = True
+        return self._uncached(source, work)
+
+    def _filled(self, source: WorkSource, work: Work) -> Entry:
+        request = Request(source, is_strict=self._purpose is Purpose.WARMING)
+        try:
+            (entry,) = self.cache.filler.fill(request, [work.key], [work])
+        except Exception:
+            self.cache.remove_if_unused()
+            raise
+        assert entry is not None
+        if self._purpose is Purpose.WARMING:
+            self.has_lost_an_entry |= not self.cache.has_entries_for([work.key])
+        return entry
+
+    def _uncached(self, source: WorkSource, work: Work) -> Entry:
+        if work.share == 1:
+            return Entry(None, source.decode(work), is_decoded=True)
+        self.figures.note_call(0, 0)
+        self.cache.shared.count(0, self._purpose is Purpose.TRAINING)
+        raise Declined

@@ -1,0 +1,123 @@
+"""A dataset that runs as it is on every read. Only its calls of the known readers, or those it names, are cached."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from worker_cache._cache.cache import Cache
+from worker_cache._errors import CacheWarning
+from worker_cache._records.disk.manifest import FILES, Manifest
+from worker_cache._source import placeholders
+from worker_cache._source.calls.figures import Figures
+from worker_cache._source.calls.only import NamedCalls
+from worker_cache._source.calls.sample_read import Purpose, SampleRead
+from worker_cache._source.readers.known import KnownReaders
+from worker_cache._source.whole import DatasetSource
+from worker_cache._system import files
+from worker_cache._validity.change.watch import OriginalState, State
+
+#: With no cached call in this many samples, there is nothing to cache.
+_SAMPLES_BEFORE_WARNING = 8
+#: Below this share of a dataset's time, caching its decoding makes little difference.
+_SMALL_SHARE = 0.25
+
+
+def manifest_of_files(backend: str) -> Manifest:
+    """That of the one cache in a folder which holds what the known readers have decoded, for any dataset."""
+    return Manifest.of(FILES, "DecodedFiles", backend, None, {})
+
+
+class LiveCalls:
+    """Runs the user's code for one sample at a time, and answers the calls in it that can be cached."""
+
+    def __init__(self, cache: Cache, dataset: Any, name: str, stamp: Callable[[Any], int], length: int | None):
+        """`stamp` stands for the source files of the sample at an index."""
+        self._cache, self._name, self._length = cache, name, length
+        only, fingerprint = cache.options.only, cache.options.fingerprint
+        self._calls = NamedCalls(only, dataset, fingerprint, stamp) if only else KnownReaders(dataset)
+        self.hooks = self._calls.hooks
+        self._figures = Figures(cache.shared)
+        self._ready_ns = time.time_ns() + files.SHORTEST_TICK_NS
+
+    def begin(self, index: Any, purpose: Purpose = Purpose.TRAINING) -> SampleRead:
+        """`index` is whatever is the same each time that this sample is read."""
+        if self._ready_ns:
+            # Files that were written just before the dataset went live are then old enough to be cached.
+            time.sleep(max(self._ready_ns - time.time_ns(), 0) / 1e9)
+            self._ready_ns = 0
+        self._cache.require_open()
+        is_revisit = purpose is not Purpose.ESTIMATING and self._figures.visit(index)
+        return SampleRead(self._cache, self._figures, purpose, index, is_revisit=is_revisit)
+
+    def run(self, read: SampleRead, decode: Callable[[Any], Any], argument: Any) -> Any:
+        start = time.perf_counter_ns()
+        sample = self.hooks.answering(read, self._decode, decode, argument)
+        if read.windows:
+            sample = placeholders.with_leaves(sample, read.windows.copied_out)
+            read.windows.close([sample])
+        self._figures.note_sample(time.perf_counter_ns() - start)
+        if not self._figures.calls and self._figures.samples >= min(_SAMPLES_BEFORE_WARNING, self._length or 1 << 62):
+            self.warn_if_nothing_is_cached()
+        return sample
+
+    def _decode(self, decode: Callable[[Any], Any], argument: Any) -> Any:
+        self._calls.refresh()
+        return decode(argument)
+
+    @property
+    def caches_nothing(self) -> bool:
+        return bool(self._figures.samples) and not self._figures.calls
+
+    def warn_if_nothing_is_cached(self) -> None:
+        if not self.caches_nothing or "nothing to cache" in self._cache.topics_warned_of():
+            return
+        evidence = self._cache.shared.facts.random_code.get(self._name)
+        why = "runs" if evidence is None else f"{evidence}, so it runs"
+        message = (
+            f"{self._name} {why} on every read, and {self._calls.absence}. Nothing is cached. "
+            'Name its slow, repeatable call with only=, as in only="load_video".'
+        )
+        if self._name.endswith("__iter__"):
+            message += " If the stream draws only its order, pass shuffle=True."
+        self._cache.warn("nothing to cache", CacheWarning, message)
+
+    def describe(self) -> str:
+        return f"cached: {'nothing' if self.caches_nothing else self._calls.description}; live: {self._name}"
+
+    def advice(self) -> str:
+        """What would make an epoch faster, once the cache is full."""
+        if self.caches_nothing:
+            return "Nothing is cached. Name the dataset's slow, repeatable call with only=."
+        share = self._figures.decoding_share()
+        if share < _SMALL_SHARE:
+            return (
+                f"Caching does not pay: decoding was only {share:.0%} of this dataset's time. "
+                "Name a slower call with only=, or do the random work on whole batches or on the GPU."
+            )
+        return f"Decoding was {share:.0%} of this dataset's time. The rest runs on every read, and needs more workers."
+
+
+class LiveSource(DatasetSource):
+    __slots__ = ("calls",)
+
+    def __init__(self, cache: Cache, dataset: Any, files: Callable[[Any], Any] | None) -> None:
+        super().__init__(dataset, files, None, None)
+        self.calls = LiveCalls(cache, dataset, self.name, self.stamp, self.length)
+
+    def finish(self, stored: None, argument: Any) -> Any:
+        if self.drawn and argument in self.drawn:
+            return self.drawn.pop(argument)
+        return self.calls.run(self.calls.begin(argument), self.decode, argument)
+
+    def rehearse(self, argument: Any, purpose: Purpose) -> SampleRead:
+        """Read a sample for the sake of the calls that it makes."""
+        self.drawn.pop(argument, None)
+        read = self.calls.begin(argument, purpose)
+        self.calls.run(read, self.decode, argument)
+        return read
+
+    def original_state(self) -> OriginalState:
+        """No change to the dataset can make an entry stale."""
+        return OriginalState(State(), {})
