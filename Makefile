@@ -12,7 +12,7 @@ test: .venv-dev/ready
 
 # The oldest and the newest Python and torch that the package admits. Both Pythons are conda-forge's.
 test-versions:
-	$(MAKE) test-on-3.10 TORCH="torch==2.6.0 torchvision==0.21.0"
+	$(MAKE) test-on-3.10 TORCH="torch==2.6.0 torchvision==0.21.0 torchaudio==2.6.0"
 	$(MAKE) test-on-3.14
 
 test-on-%:
@@ -47,7 +47,7 @@ bench-peers: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.peers $(ARGS)
 
 bench-own: .venv-bench/ready
-	set -e; for name in gather augment volumes windows encoder shards filling cold scale releases; do .venv-bench/bin/python -m benchmarks.$$name; done
+	set -e; for name in gather augment live volumes windows encoder shards filling cold scale releases; do .venv-bench/bin/python -m benchmarks.$$name; done
 
 .venv-demo/ready .venv-dev/ready: .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*

@@ -16,8 +16,9 @@ settings.register_profile(
 settings.register_profile("quick", settings.get_profile("soak"), max_examples=25)
 settings.load_profile("quick")
 
-# Importing albumentations would otherwise ask the network for a newer release.
+# Importing albumentations or lightly would otherwise ask the network for a newer release.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
 # Tests fork, which OpenMP's threads do not survive.
 torch.set_num_threads(1)
 multiprocessing.set_forkserver_preload(PRELOAD)

@@ -194,7 +194,7 @@ class BatchMaker:
         samples = enumerate(zip(caches, stored, as_list(rows.arguments), strict=True))
         with contextlib.ExitStack() as hooks:
             for view in views:
-                if view.live:
+                if view.live and not view.live.calls.is_resting:
                     hooks.enter_context(view.live.calls.hooks)
             return [
                 self._views[cache].finish(sample, argument, seed, place) for place, (cache, sample, argument) in samples

@@ -63,6 +63,8 @@ class Cache:
     def replaced_by(self, manifest: Manifest, code: object) -> Cache:
         """The cache of another identity, for the rest of this run. This one is removed if it is empty."""
         cache = Cache.open(self.options, manifest, code, self.shared, self.location.root)
+        with self.shared.editing() as facts:
+            facts.abandoned.add(self.location.manifest.identity)
         self.location.remove_if_empty()
         self.location.let_go()
         self.records.unmap()

@@ -107,8 +107,7 @@ class Reader:
             sample = built.get(place, UNREADABLE)
             if stored is not None and sample is UNREADABLE:
                 cache, _, plan_for = only or parts[found.rows.cache_at(place)]
-                if windows is not None and stored.size >= LARGE_RECORD:
-                    stored = self._window(found, place, windows) or stored
+                stored = stored if windows is None else self.lent(stored, found, place, windows)
                 sample = cache.filler.sample_of(stored, plan_for)
             if sample is UNREADABLE and place not in found.missing:
                 found.drop(place)
@@ -121,9 +120,10 @@ class Reader:
             self.fill(found)
         return samples
 
-    def _window(self, found: Found, place: int, windows: Windows) -> Record | None:
-        memory = self._records.copy_on_write(found, place, self._generations)
-        return None if memory is None else record.parse(windows.add(memory), found.rows.keys_at([place])[0], None)
+    def lent(self, stored: Record, found: Found, place: int, windows: Windows) -> Record:
+        """The record at a place, in a private mapping if it is large."""
+        memory = self._records.copy_on_write(found, place, self._generations) if stored.size >= LARGE_RECORD else None
+        return stored if memory is None else record.parse(windows.add(memory), found.rows.keys_at([place])[0], None)
 
 
 def read_one(cache: Cache, source: Source, key: Key, argument: Any) -> Any:
@@ -140,8 +140,11 @@ def look_up(cache: Cache, source: Source, key: Key, argument: Any, windows: Wind
         return _small_entry(cache, source, key, argument)
 
     def entry_in(found: Found) -> Entry | None:
-        samples = reader.samples(found, windows)
-        return None if samples is None else Entry(found.record_at(0), samples[0], is_decoded=False)
+        stored = found.record_at(0)
+        if stored is None:
+            return None
+        sample = cache.filler.sample_of(reader.lent(stored, found, 0, windows))
+        return None if sample is UNREADABLE else Entry(stored, sample, is_decoded=False)
 
     reader = Reader(1, cache.records)
     reader.admit(0, Part(cache, source))

@@ -49,12 +49,12 @@ def _margin(sizes: list[float], count: int) -> float:
     return 3 * float(np.std(sizes)) * math.sqrt(max(count - len(sizes), 0) / count / len(sizes))
 
 
-def _is_enough(sizes: list[float], count: int, seconds: float) -> bool:
+def _is_enough(sizes: list[float], count: int, seconds: float, *, are_shared: bool) -> bool:
     if seconds > _ESTIMATE_SECONDS:
         return len(sizes) >= 4
-    if max(sizes) <= 1.05 * min(sizes):
+    if max(sizes) <= 1.05 * min(sizes) and not are_shared:
         return len(sizes) >= _FEWEST_SAMPLES and seconds > _BRIEF_SECONDS
-    return len(sizes) >= _FEWEST_OF_MIXED_SIZES and _margin(sizes, count) < _WIDE * statistics.mean(sizes)
+    return len(sizes) >= _FEWEST_OF_MIXED_SIZES and _margin(sizes, count) <= _WIDE * statistics.mean(sizes)
 
 
 def _measure(skips_errors: bool, view: CacheView) -> tuple[list[float], float, Failure | None]:
@@ -96,7 +96,7 @@ def _measure_as_it_is(skips_errors: bool, view: CacheView) -> tuple[list[float],
                     continue
                 return [], 0, failure
             times.append(time.monotonic() - start)
-            if _is_enough(sizes, count, sum(times)):
+            if _is_enough(sizes, count, sum(times), are_shared=len(met) < met.total()):
                 break
     if not sizes:
         return [], 0, failure

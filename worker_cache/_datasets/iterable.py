@@ -216,7 +216,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         assert calls is not None
         source.stamp_of_pass = source.stamp(None)
         for position in itertools.count(first):
-            sample = calls.run(calls.begin((*shard, position)), source.decode, stream)
+            sample = calls.read((*shard, position), source.decode, stream)
             if sample is END:
                 return calls.warn_if_nothing_is_cached()
             yield sample

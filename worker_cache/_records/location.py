@@ -66,8 +66,11 @@ class Location:
         self.changes = 0
         self._retry_at = 0.0
         self.closed = False
-        #: Whether a folder that is absent stays so until `create` is called.
-        self._waits_for_an_entry = manifest.kind == manifests.FILES
+
+    @property
+    def _waits_for_an_entry(self) -> bool:
+        """Whether a folder that is absent stays so until `create` is called."""
+        return self.manifest.kind == manifests.FILES or self.manifest.identity in self.shared.facts.abandoned
 
     def hold(self) -> None:
         """Keep a temporary cache in being for as long as this object lives."""
@@ -311,8 +314,6 @@ class Location:
             self._lease.release()
 
     def remove_if_empty(self) -> None:
-        """From then on, the folder is made only by `create`."""
-        self._waits_for_an_entry = True
         with contextlib.suppress(*FAULTS):
             folder = self.folder()
             if folder is None or folder.locks is None or folders.recordings_in(folder.path):

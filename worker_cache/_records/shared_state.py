@@ -53,6 +53,8 @@ class Facts:
     states: dict[int, int] = dataclasses.field(default_factory=dict)
     #: By identity and changes, the variant of the cache that the run uses.
     variants: dict[tuple[str, int], int] = dataclasses.field(default_factory=dict)
+    #: The identities whose caches the run has left for another.
+    abandoned: set[str] = dataclasses.field(default_factory=set)
     #: By folder name, the inode of the store whose structure has been checked.
     checked_stores: dict[str, int] = dataclasses.field(default_factory=dict)
 

@@ -33,12 +33,16 @@ class Call:
 
 #: From what was given to `Hooks.answering`, and a call, to that call's result.
 Handler = Callable[[Any, Call], Any]
+#: The id of a place's holder, and its name there.
+Address = tuple[int, str]
 
 #: The handlers of this thread by the id of their function, and their first argument.
 _answering: contextvars.ContextVar[tuple[Mapping[int, Handler], Any]] = contextvars.ContextVar("answering")
 _NOBODY: tuple[Mapping[int, Handler], Any] = ({}, None)
-#: For each place that holds a hook, how many `Hooks` need it there.
-_users: collections.Counter[tuple[int, str]] = collections.Counter()
+#: For each place that holds a hook, how many `Hooks` need it there, and what it held before.
+_users: collections.Counter[Address] = collections.Counter()
+_displaced: dict[Address, Any] = {}
+_WRAPPERS = (staticmethod, classmethod)
 #: By the id of their function, the hooks of native functions that do not name their module, as OpenCV's do not.
 _native_hooks: dict[int, Hook] = {}
 
@@ -104,11 +108,7 @@ class Place(NamedTuple):
 
 
 def _inside(member: Any) -> Any:
-    return member.__func__ if type(member) in (staticmethod, classmethod) else member
-
-
-def _like(member: Any, function: Any) -> Any:
-    return type(member)(function) if type(member) in (staticmethod, classmethod) else function
+    return member.__func__ if type(member) in _WRAPPERS else member
 
 
 class Hooks:
@@ -116,7 +116,7 @@ class Hooks:
 
     def __init__(self) -> None:
         self._handlers: dict[int, Handler] = {}
-        self._hooks: dict[tuple[int, str], tuple[Place, Hook]] = {}
+        self._hooks: dict[Address, tuple[Place, Hook]] = {}
         self._depth = 0
 
     def add(self, function: Any, handler: Handler, places: Iterable[Place], module: str | None = None) -> None:
@@ -133,6 +133,10 @@ class Hooks:
                     self._hooks[address] = place, hook
                     if self._depth:
                         _put_in(address, place, hook)
+
+    def __len__(self) -> int:
+        """The number of functions that are hooked."""
+        return len(self._handlers)
 
     def __enter__(self) -> None:
         with registry_lock:
@@ -152,10 +156,6 @@ class Hooks:
             return _with_handlers((self._handlers, context), function, arguments)
 
 
-def is_answering() -> bool:
-    return _answering.get(_NOBODY) is not _NOBODY
-
-
 def unanswered(function: Callable[..., T], *arguments: Any) -> T:
     """Call the function with no handler answering anything inside it."""
     return _with_handlers(_NOBODY, function, arguments)
@@ -172,18 +172,19 @@ def _with_handlers(
         _answering.set(outer)
 
 
-def _put_in(address: tuple[int, str], place: Place, hook: Hook) -> None:
+def _put_in(address: Address, place: Place, hook: Hook) -> None:
     _users[address] += 1
     member = place.get()
     # The user may have put something else there since.
     if _inside(member) is hook.__wrapped__:
-        place.set(_like(member, hook))
+        _displaced[address] = member
+        place.set(type(member)(hook) if type(member) in _WRAPPERS else hook)
 
 
-def _take_out(address: tuple[int, str], place: Place) -> None:
+def _take_out(address: Address, place: Place) -> None:
     _users[address] -= 1
     if _users[address] <= 0:
         del _users[address]
-        member = place.get()
-        if type(_inside(member)) is Hook:
-            place.set(_like(member, _inside(member).__wrapped__))
+        member = _displaced.pop(address, None)
+        if member is not None and type(_inside(place.get())) is Hook:
+            place.set(member)

@@ -20,6 +20,7 @@ from worker_cache._validity.change.watch import OriginalState, State
 
 #: With no cached call in this many samples, there is nothing to cache.
 _SAMPLES_BEFORE_WARNING = 8
+_IDLE_SAMPLES = 64
 #: Below this share of a dataset's time, caching its decoding makes little difference.
 _SMALL_SHARE = 0.25
 
@@ -39,32 +40,52 @@ class LiveCalls:
         self._calls = NamedCalls(only, dataset, fingerprint, stamp) if only else KnownReaders(dataset)
         self.hooks = self._calls.hooks
         self._figures = Figures(cache.shared)
+        #: How many samples in a row this process has read with no cached call.
+        self._idle_samples = 0
         self._ready_ns = time.time_ns() + files.SHORTEST_TICK_NS
 
-    def begin(self, index: Any, purpose: Purpose = Purpose.TRAINING) -> SampleRead:
-        """`index` is whatever is the same each time that this sample is read."""
+    @property
+    def is_resting(self) -> bool:
+        """Whether so many samples have had no use for the cache that most are now read without looking for one."""
+        return self._idle_samples >= _IDLE_SAMPLES
+
+    def read(self, index: Any, decode: Callable[[Any], Any], argument: Any) -> Any:
+        """One sample for training. `index` is whatever is the same each time that this sample is read."""
+        self._cache.require_open()
+        if self.is_resting and self._idle_samples % _IDLE_SAMPLES:
+            self._idle_samples += 1
+            return decode(argument)
+        return self._run(self._begin(index, Purpose.TRAINING), decode, argument)
+
+    def rehearse(self, index: Any, purpose: Purpose, decode: Callable[[Any], Any]) -> SampleRead:
+        self._cache.require_open()
+        self._calls.refresh()
+        hooked, read = len(self.hooks), self._begin(index, purpose)
+        self._run(read, decode, index)
+        self._calls.refresh()
+        # The sample may have imported its reader, or opened it, and so have called it unseen.
+        return read if len(self.hooks) == hooked else self.rehearse(index, purpose, decode)
+
+    def _begin(self, index: Any, purpose: Purpose) -> SampleRead:
         if self._ready_ns:
             # Files that were written just before the dataset went live are then old enough to be cached.
             time.sleep(max(self._ready_ns - time.time_ns(), 0) / 1e9)
             self._ready_ns = 0
-        self._cache.require_open()
         is_revisit = purpose is not Purpose.ESTIMATING and self._figures.visit(index)
         return SampleRead(self._cache, self._figures, purpose, index, is_revisit=is_revisit)
 
-    def run(self, read: SampleRead, decode: Callable[[Any], Any], argument: Any) -> Any:
+    def _run(self, read: SampleRead, decode: Callable[[Any], Any], argument: Any) -> Any:
         start = time.perf_counter_ns()
-        sample = self.hooks.answering(read, self._decode, decode, argument)
+        self._calls.refresh()
+        sample = self.hooks.answering(read, decode, argument)
         if read.windows:
             sample = placeholders.with_leaves(sample, read.windows.copied_out)
             read.windows.close([sample])
+        self._idle_samples = 0 if read.has_used_the_cache else self._idle_samples + 1
         self._figures.note_sample(time.perf_counter_ns() - start)
         if not self._figures.calls and self._figures.samples >= min(_SAMPLES_BEFORE_WARNING, self._length or 1 << 62):
             self.warn_if_nothing_is_cached()
         return sample
-
-    def _decode(self, decode: Callable[[Any], Any], argument: Any) -> Any:
-        self._calls.refresh()
-        return decode(argument)
 
     @property
     def caches_nothing(self) -> bool:
@@ -109,14 +130,12 @@ class LiveSource(DatasetSource):
     def finish(self, stored: None, argument: Any) -> Any:
         if self.drawn and argument in self.drawn:
             return self.drawn.pop(argument)
-        return self.calls.run(self.calls.begin(argument), self.decode, argument)
+        return self.calls.read(argument, self.decode, argument)
 
     def rehearse(self, argument: Any, purpose: Purpose) -> SampleRead:
         """Read a sample for the sake of the calls that it makes."""
         self.drawn.pop(argument, None)
-        read = self.calls.begin(argument, purpose)
-        self.calls.run(read, self.decode, argument)
-        return read
+        return self.calls.rehearse(argument, purpose, self.decode)
 
     def original_state(self) -> OriginalState:
         """No change to the dataset can make an entry stale."""

@@ -23,8 +23,8 @@ from worker_cache._source.plans import Plan, Repeats, put_in_repeats, unpack_pla
 from worker_cache._validity.change.roles import joined
 
 _DEEPEST, _LONGEST_LIST = 8, 32
-#: The calls to cut pipelines in the decode that is running: each one's place, and the input for its live steps.
-_calls: contextvars.ContextVar[list[tuple[str, Any]]] = contextvars.ContextVar("calls")
+#: Those of the decode that is running.
+_calls: contextvars.ContextVar[_Calls] = contextvars.ContextVar("calls")
 
 
 class Fuser(Protocol):
@@ -69,9 +69,9 @@ class Cut:
             raise Unsplittable("gives the result of one pipeline to another")
         if self._head is not None:
             inputs = self._library.run_head(self._head, inputs)
-        calls.append((self.place, inputs if self._uses_keywords else tuple(map(_loaded, inputs))))
+        calls.made.append((self.place, inputs if self._uses_keywords else tuple(map(calls.loaded, inputs))))
         whole = inputs if self._uses_keywords or len(inputs) > 1 else inputs[0]
-        return Placeholder(len(calls) - 1, len(whole) if type(whole) is tuple else None)
+        return Placeholder(len(calls.made) - 1, len(whole) if type(whole) is tuple else None)
 
     @property
     def is_random(self) -> bool:
@@ -86,13 +86,25 @@ class Cut:
         return inputs if self._uses_keywords or len(inputs) > 1 else inputs[0]
 
 
-def _loaded(value: Any) -> Any:
-    """An opened image is read now, where the pipeline would read it: the dataset may catch errors, or close it."""
-    if not images.is_image(value) or not hasattr(value, "fp"):
-        return value
-    copy = value.copy()
-    copy.format = value.format
-    return copy
+class _Calls:
+    """The calls to cut pipelines in one decode."""
+
+    def __init__(self) -> None:
+        #: Each one's place, and the input for its live steps.
+        self.made: list[tuple[str, Any]] = []
+        #: By its id, each opened image with its copy.
+        self._images: dict[int, tuple[Any, Any]] = {}
+
+    def loaded(self, value: Any) -> Any:
+        """An opened image is read now, where the pipeline would read it: the dataset may catch errors, or close it."""
+        if not images.is_image(value) or not hasattr(value, "fp"):
+            return value
+        _, copy = self._images.get(id(value), (None, None))
+        if copy is None or images.image_fields(copy) != images.image_fields(value):
+            copy = value.copy()
+            copy.format = value.format
+            self._images[id(value)] = value, copy
+        return copy
 
 
 class _Copier:
@@ -221,10 +233,10 @@ UNSPLIT = tuple(Stored(b"", None, ()))
 
 
 def _with_calls(run: Callable[[], Any]) -> tuple[Any, list[tuple[str, Any]]]:
-    calls: list[tuple[str, Any]] = []
+    calls = _Calls()
     token = _calls.set(calls)
     try:
-        return run(), calls
+        return run(), calls.made
     finally:
         _calls.reset(token)
 

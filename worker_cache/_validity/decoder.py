@@ -35,10 +35,6 @@ _FROZEN = (
     "{name} {evidence}, and this read-only cache repeats one draw in every epoch. "
     "For new draws, leave out read_only=True. To keep this one without a warning, pass freeze_random=True."
 )
-_UNPROVEN = (
-    "{name} uses a generator for {sample}, and the checks cannot tell whether it seeds that from the index. Such "
-    "samples are served but not stored. Use a generator of its own, as np.random.default_rng(index) is."
-)
 _REPEATS = 2
 _ROUNDING_MARGIN, _SINGLES_COMPARED = 3, 6
 _TOO_SLOW_TO_REPEAT = 0.5
@@ -144,15 +140,12 @@ class Decoder:
     def _is_seeded(self, source: Source, argument: Any, fresh: Fresh, draws: Draws) -> bool:
         """Whether a decode that has used a generator would give the same sample again."""
         are_all_seeded = draws.are_all_seeded()
-        # A seed can lead to where a generator would have got anyway, so code that seeds is given a second decode.
-        if draws.moved and not (source.may_seed and (are_all_seeded or draws.has_code_that_seeds)):
-            self.note_random(source)
-            return False
-        if are_all_seeded and self._shared.facts.seeds_from_index:
+        if source.may_seed and are_all_seeded and self._shared.facts.seeds_from_index:
             return True
-        if self.checks_left() <= 0:
-            message = _UNPROVEN.format(name=source.name, sample=source.describe(argument))
-            self._shared.warn("unproven", CacheWarning, message)
+        # A seed can lead to where a generator would have got anyway. Only a second decode tells that from a draw.
+        may_be_seeded = source.may_seed and (are_all_seeded or not source.watch.keeps_state())
+        if (draws.moved and not may_be_seeded) or self.checks_left() <= 0:
+            self.note_random(source)
             return False
         is_repeatable = self._repeat(source, argument, fresh)
         with self._shared.editing() as facts:

@@ -53,13 +53,13 @@ def describe(only: tuple[Any, ...]) -> str:
     return ", ".join(each if isinstance(each, str) else name_of(each) for each in only)
 
 
-def _targets(named: Any, dataset: Any) -> list[_Target] | None:
+def _targets(named: Any, dataset: Any, *, may_open: bool = False) -> list[_Target] | None:
     """None for a method of something that the dataset has not opened yet. Raises if there is no such call."""
     if isinstance(named, str):
         members = (
             [each for _, each in datasets.members_of(dataset)] if datasets.is_concatenation(dataset) else [dataset]
         )
-        found = [_along(named, datasets.unwrap_subsets(each)[1]) for each in members]
+        found = [_along(named, datasets.unwrap_subsets(each)[1], may_open) for each in members]
         return None if None in found else [target for targets in found for target in targets or ()]
     named = hooks.unhooked(named)
     owner = named.__self__ if inspect.ismethod(named) else _class_of(named)
@@ -77,13 +77,13 @@ def _class_of(function: Any) -> type | None:
     return getattr(function, "__objclass__", None)
 
 
-def _along(path: str, dataset: Any) -> list[_Target] | None:
+def _along(path: str, dataset: Any, may_open: bool) -> list[_Target] | None:
     holder, (*steps, name) = dataset, path.split(".")
     for step in steps:
         _require_attribute(path, holder, step)
-        # A property could open the reader here, in a process that must not have it.
+        # A property may open the reader, which only a process that is about to read may do.
         is_property = isinstance(inspect.getattr_static(holder, step, None), (property, functools.cached_property))
-        holder = None if is_property and not hooks.is_answering() else getattr(holder, step)
+        holder = None if is_property and not may_open else getattr(holder, step)
         if holder is None:
             return None
     _require_attribute(path, holder, name)
@@ -150,7 +150,7 @@ class NamedCalls:
     def refresh(self) -> None:
         """A dataset may open its reader at any time."""
         for named in self._absent:
-            if (targets := _targets(named, self._dataset)) is not None:
+            if (targets := _targets(named, self._dataset, may_open=True)) is not None:
                 elsewhere = places.of_functions([each.function for each in targets], self._dataset)
                 for each in targets:
                     handler = functools.partial(self._answer, each)
@@ -159,19 +159,26 @@ class NamedCalls:
 
     def _answer(self, target: _Target, read: SampleRead, call: Call) -> Any:
         calls, code = self._calls.get(id(target.function)) or self._first_call(target)
-        try:
-            source, arguments = calls.keyed(call.args, call.kwargs)
-        except TypeError as error:
-            result = call()  # first, because the call itself may be at fault
-            reason = str(error).partition(". ")[0].removesuffix(".")
+        objections: list[TypeError] = []
+
+        def serve() -> Any:
+            try:
+                source, arguments = hooks.unanswered(calls.keyed, call.args, call.kwargs)
+            except TypeError as error:
+                objections.append(error)
+                raise Declined from None
+            assert isinstance(source, WorkSource)
+            run = functools.partial(hooks.unanswered, call)
+            work = Work(keys.named_key(code + arguments), run, self._stamp(read.index), is_unbounded=True)
+            return read.answer(source, work, read.figures.site(calls.name))
+
+        # This raises first if the call itself is at fault.
+        result = read.handle(serve, call)
+        if objections:
+            reason = str(objections[0]).partition(". ")[0].removesuffix(".")
             message = f"only= {reason}. Name a call that takes paths, numbers or strings."
             read.cache.warn(f"unkeyed {calls.name}", CacheWarning, message)
-            return result
-        assert isinstance(source, WorkSource)
-        work = Work(keys.named_key(code + arguments), call, self._stamp(read.index), is_unbounded=True)
-        with contextlib.suppress(Declined):
-            return read.answer(source, work, read.figures.site(calls.name))
-        return call()
+        return result
 
     def _first_call(self, target: _Target) -> tuple[_Calls, bytes]:
         function, is_fingerprinted = target.function, self._fingerprint is not None

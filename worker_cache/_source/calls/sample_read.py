@@ -45,11 +45,14 @@ class Work:
     size: int = 0
     #: For a window, the share of the result that the library would have decoded.
     share: float = 1.0
+    #: Turns the result of `run` into what is stored.
+    pack: Callable[[Any], Any] | None = None
+    #: How long `run` took.
     nanoseconds: int = 0
 
 
 class NotKept(Exception):
-    """Carries a result that is to be served, and not stored, out of `Work.run`."""
+    """Carries a result that is to be served, and not stored, out of a `Work`."""
 
 
 class WorkSource(Source):
@@ -59,7 +62,7 @@ class WorkSource(Source):
         start = time.perf_counter_ns()
         result = argument.run()
         argument.nanoseconds = time.perf_counter_ns() - start
-        return result
+        return result if argument.pack is None else argument.pack(result)
 
     def describe(self, argument: Work) -> str:
         return f"a call of {self.name}"
@@ -83,29 +86,49 @@ class SampleRead:
         self.windows = Windows()
         #: Whether the dataset has encoded something, so that the bytes which it decodes may be of its own making.
         self.has_encoded = False
+        self.has_used_the_cache = False
         #: Whether an entry that it needed could not be stored.
         self.has_lost_an_entry = False
         #: For an estimate, the bytes of each entry that it needs.
         self.sizes: dict[Key, float] = {}
+        #: Of the call that is being handled: its site, how long it takes to decode, and whether it was a hit.
+        self._answered: tuple[Site, int, bool] | None = None
+
+    def handle(self, serve: Callable[[], Any], call: Callable[[], Any]) -> Any:
+        """What `serve` gives by way of `answer`, or else what the library's own `call` does."""
+        start, self._answered = time.perf_counter_ns(), None
+        try:
+            result = serve()
+        except Declined:
+            pass
+        else:
+            self._note_time(time.perf_counter_ns() - start)
+            return result
+        return call()
+
+    def _note_time(self, spent: int) -> None:
+        if self._answered is not None:
+            site, decode_time, is_hit = self._answered
+            self._answered = None
+            self.figures.note_call(spent, decode_time)
+            if is_hit and self._purpose is Purpose.TRAINING:
+                site.note_hit(is_slower=spent > decode_time)
 
     def answer(self, source: WorkSource, work: Work, site: Site) -> Any:
         """The work's result, from the cache if it can be. Raises Declined if that is no better than the library's."""
         if work.size >= MAX_RECORD or site.has_slow_hits:
             raise Declined
-        start = time.perf_counter_ns()
+        self.has_used_the_cache = True
         try:
             entry = self._entry(source, work, site)
         except NotKept as outcome:
             site.note_hit(is_slower=True)
             return outcome.args[0]
-        spent = time.perf_counter_ns() - start
         stored_time = 0 if entry.record is None else int.from_bytes(entry.record.label, "little")
-        decode_time = int((work.nanoseconds if entry.is_decoded else stored_time) * work.share)
-        self.figures.note_call(spent, decode_time)
+        decode_time = (work.nanoseconds if entry.is_decoded else stored_time) * work.share
+        self._answered = site, int(decode_time), not entry.is_decoded
         if self._purpose is Purpose.TRAINING:
             self.cache.shared.count(not entry.is_decoded, entry.is_decoded)
-            if not entry.is_decoded:
-                site.note_hit(is_slower=spent > decode_time)
         return entry.sample
 
     def _entry(self, source: WorkSource, work: Work, site: Site) -> Entry:

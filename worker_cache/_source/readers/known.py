@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 import types
 from typing import Any
@@ -27,6 +28,8 @@ class KnownReaders:
     def refresh(self) -> None:
         """A dataset may import a library at any time."""
         for library in self._absent:
+            if library.needed_by in sys.modules:
+                importlib.import_module(library.module)
             module = sys.modules.get(library.module)
             if module is not None and not getattr(module.__spec__, "_initializing", False):
                 self._add(library, module)

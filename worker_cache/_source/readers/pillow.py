@@ -6,6 +6,7 @@ that has nothing left to do, so that what follows a PNG's pixels is read as alwa
 
 from __future__ import annotations
 
+import functools
 import struct
 import sys
 from typing import Any
@@ -47,7 +48,12 @@ def _load(decoding: Decoding) -> Any:
     # `draft` changes the mode, the size and the decoder's configuration.
     allows_damage = sys.modules["PIL.ImageFile"].LOAD_TRUNCATED_IMAGES
     settings = (image.mode, image.size, tuple(tile), image.decoderconfig, allows_damage)
-    pixels, offset = decoding.cached(Encoded.in_stream(image.fp), settings, lambda: _decode(decoding, image))
+    pixels, offset = decoding.cached(
+        Encoded.in_stream(image.fp),
+        settings,
+        functools.partial(_decode, decoding, image),
+        pack=lambda offset: (_pixels_of(image), offset),
+    )
     if image.tile:
         module = sys.modules["PIL.Image"]
         module.register_decoder(_DECODER, _Decoded)
@@ -56,15 +62,19 @@ def _load(decoding: Decoding) -> Any:
     return decoding.call()
 
 
-def _decode(decoding: Decoding, image: Any) -> tuple[Any, int]:
-    """The pixels, and where in the file a hit has to go on reading."""
+def _decode(decoding: Decoding, image: Any) -> int:
+    """Load the image, and return where in the file a hit has to go on reading."""
     offset = _offset_after_pixels(image) if image.format == "PNG" else 0
     decoding.call()
     if offset is None:
         raise NotKept((None, 0))
+    return offset
+
+
+def _pixels_of(image: Any) -> Any:
     # Pillow keeps four bytes for an RGB pixel. A large image is stored like that, so that a crop need not unpack it.
     is_padded = image.mode == "RGB" and 3 * image.width * image.height >= LARGE_RECORD
-    return np.frombuffer(image.tobytes("raw", "RGBX") if is_padded else image.tobytes(), np.uint8), offset
+    return np.frombuffer(image.tobytes("raw", "RGBX") if is_padded else image.tobytes(), np.uint8)
 
 
 def _offset_after_pixels(png: Any) -> int | None:
@@ -85,7 +95,9 @@ def _offset_after_pixels(png: Any) -> int | None:
 def _core_image(module: Any, image: Any, pixels: Any) -> Any:
     if len(pixels) >= LARGE_RECORD and len(pixels) == _MAPPED.get(image.mode, 0) * image.width * image.height:
         return module.core.map_buffer(pixels, image.size, "raw", 0, (image.mode, 0, 1))
-    return module.frombytes(image.mode, image.size, pixels.data).im
+    unpacked = module.new(image.mode, image.size, None)
+    unpacked.frombytes(pixels.data)
+    return unpacked.im
 
 
-LIBRARY = Library("PIL.ImageFile", {"ImageFile.load": _load}, encoders=("Image.Image.save",))
+LIBRARY = Library("PIL.ImageFile", {"ImageFile.load": _load}, encoders=("Image.Image.save",), needed_by="PIL.Image")

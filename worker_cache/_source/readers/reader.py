@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
 
 from worker_cache._records import keys
 from worker_cache._reflection import hooks, origins
@@ -30,6 +32,8 @@ class Library(NamedTuple):
     readers: Mapping[str, Serve]
     #: Those that encode, as a JPEG augmentation does.
     encoders: tuple[str, ...] = ()
+    #: A module of the library that imports that one only as it opens its first file, which would then be missed.
+    needed_by: str = ""
 
     @property
     def package(self) -> str:
@@ -71,16 +75,18 @@ class Decoding:
         is_unbounded: bool = False,
         size: int = 0,
         share: float = 1.0,
+        pack: Callable[[Any], Any] | None = None,
     ) -> Any:
         """What `decode` gives, which may depend on nothing but `encoded` and `settings`. The rest is as in `Work`."""
         if self._is_made_by_the_dataset(encoded):
             raise Declined
         try:
-            key = keys.named_key(keys.argument_bytes((self._source.name, self._source.version, encoded.name, settings)))
-        except TypeError:
+            parts = self._source.name, self._source.version, encoded.name, settings
+            key = keys.named_key(msgpack.packb(parts, default=_plain_number, unicode_errors="surrogatepass"))
+        except (TypeError, OverflowError):
             raise Declined from None
         run = functools.partial(hooks.unanswered, decode)
-        work = Work(key, run, encoded.stamp, is_unbounded or encoded.is_in_memory, size, share)
+        work = Work(key, run, encoded.stamp, is_unbounded or encoded.is_in_memory, size, share, pack)
         return self._read.answer(self._source, work, self._read.figures.site(self._caller()))
 
     def whole(
@@ -111,10 +117,14 @@ class Decoding:
         return f"{self._source.name}'s reader at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
+def _plain_number(value: Any) -> Any:
+    if not isinstance(value, (np.integer, np.bool_)):
+        raise TypeError
+    return value.item()
+
+
 def answer(source: ReaderSource, serve: Serve, read: SampleRead, call: Call) -> Any:
-    with contextlib.suppress(Declined):
-        return serve(Decoding(read, call, source))
-    return call()
+    return read.handle(functools.partial(serve, Decoding(read, call, source)), call)
 
 
 def note_encoding(read: SampleRead, call: Call) -> Any:

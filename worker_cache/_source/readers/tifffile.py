@@ -34,10 +34,10 @@ def _settings(tiff: Any, key: int | None, series: int | None) -> list[Any] | Non
     if not tiff.filehandle.is_file or tiff.pages.first.compression == _NO_COMPRESSION:
         return None
     if key is not None and series is None:
-        return sorted(tiff.flags)
+        return [tiff.is_lsm, tiff.is_ndpi, tiff.is_scanimage]  # these change how pages are found
     chosen = tiff.series[series or 0]
     is_in_other_files = chosen.is_multifile or chosen.keyframe.parent is not tiff
-    return None if is_in_other_files else [*sorted(tiff.flags), chosen.kind, tuple(chosen.shape)]
+    return None if is_in_other_files else [chosen.kind, tuple(chosen.shape)]
 
 
 LIBRARY = Library("tifffile.tifffile", {"TiffFile.asarray": _asarray})
