@@ -1,5 +1,6 @@
 """The types of other libraries come back whole, without pickle."""
 
+import imageio.core
 import pandas
 import pytest
 import torch
@@ -73,3 +74,11 @@ def test_a_value_comes_back_whole_and_differs_from_another(name):
     assert type(got) is type(make(1)) and dataset.stats().hits == 1
     assert_same(parts_of(got), parts_of(make(1)))
     assert difference(got, make(1)) is None and difference(got, make(2)) is not None
+
+
+def test_a_frame_of_imageio_keeps_its_metadata():
+    frame = imageio.core.Array(torch.ones(2, 3).numpy(), {"fps": 25, "nested": {"size": (2, 3)}})
+    got = filled(Made(lambda _: frame, 1))[0]
+    assert_same(got, frame)
+    assert got.meta == frame.meta and type(got.meta["nested"]) is type(frame.meta["nested"])
+    assert difference(*(imageio.core.Array(frame, {"new": each}) for each in (True, False))) is None

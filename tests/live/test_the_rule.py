@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import logging
 import pickle
@@ -190,6 +191,34 @@ def test_a_late_draw_is_never_stored(name, tally):
     tally.take()
     list(dataset[30:])
     assert tally.take() == list(range(30, 40))
+
+
+@functools.cache
+def kept_out_of_sight():
+    return A.Compose([A.HorizontalFlip(p=0.01)], seed=0)
+
+
+def forever(generator):
+    while True:
+        yield generator.random() < 0.01
+
+
+#: Each gives what to call for a sample, with a generator that is no attribute of the dataset.
+OUT_OF_SIGHT = {
+    "a library's closure": lambda: torch.no_grad()(np.random.default_rng(0).random),
+    "a native method": lambda: random.Random(0).random,
+    "a generator's frame": lambda: functools.partial(next, forever(random.Random(0))),
+    "a library's memo": lambda: lambda: kept_out_of_sight()(image=np.zeros((2, 2), np.uint8))["image"].sum(),
+}
+
+
+@pytest.mark.parametrize("name", OUT_OF_SIGHT)
+def test_a_generator_is_found_wherever_it_is_kept(name):
+    kept_out_of_sight()
+    draw = OUT_OF_SIGHT[name]()
+    dataset = CachedDataset(Made(lambda index: draw() > 2))
+    dataset[0]
+    assert "live" in repr(dataset)
 
 
 class Buffered:

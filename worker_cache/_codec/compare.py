@@ -107,6 +107,6 @@ def _members(value: Any) -> dict[str, Any]:
         return {"": plain, **{f".{name}": monai.without_ids(item) for name, item in sorted(attributes.items())}}
     with contextlib.suppress(ValueError):
         if adapter is not None:
-            return {"": adapter.fields(value)}
+            return {"": (adapter.compared_fields or adapter.fields)(value)}
     parts = pickling.reduction(value)
     return {} if parts is None else {"": parts}  # a handle has nothing to compare

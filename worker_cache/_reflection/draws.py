@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from worker_cache._reflection import bytecode, generators, origins
+from worker_cache._reflection import bytecode, generators, idle_draws, origins
 from worker_cache._reflection.hooks import Call, Hooks, Place
 from worker_cache._reflection.reached_code import ReachedCode
 
@@ -62,7 +62,7 @@ class Draws:
 
     def during(self, function: Callable[..., T], *arguments: Any) -> T:
         entropy, start = _entropy.count, time.monotonic()
-        result = _entropy_hooks().answering(None, function, *arguments)
+        result = _hooks().answering(self._before, function, *arguments)
         self._seconds = time.monotonic() - start
         self.took_entropy = _entropy.count > entropy
         self.moved = self._before.moved()
@@ -98,9 +98,17 @@ def _mentions(code: ReachedCode, pattern: re.Pattern[str]) -> bool:
     return any(map(pattern.fullmatch, (*code.names, *code.variables)))
 
 
+def _hooks() -> Hooks:
+    albumentations = sys.modules.get("albumentations.core.transforms_interface")
+    return _hooks_with(getattr(albumentations, "BasicTransform", None))
+
+
 @functools.cache
-def _entropy_hooks() -> Hooks:
+def _hooks_with(base_of_steps: type | None) -> Hooks:
     hooks = Hooks()
+    if base_of_steps is not None:
+        place = Place(base_of_steps, "__call__")
+        hooks.add(place.function(), _on_step, [place])
     # NumPy, `secrets` and `SystemRandom` all get their entropy through the first of these.
     for place, handler in (
         (Place(vars(random), "_urandom"), _on_entropy),
@@ -111,12 +119,21 @@ def _entropy_hooks() -> Hooks:
     return hooks
 
 
-def _on_entropy(_: None, call: Call) -> Any:
+def _on_step(before: generators.States, call: Call) -> Any:
+    """A step of albumentations has generators of its own, and may be kept where we cannot find it."""
+    step = call.args[0]
+    for member in () if idle_draws.draws_idly(step) else vars(step).values():
+        if issubclass(type(member), generators.GENERATOR_TYPES):
+            before.add(member)
+    return call()
+
+
+def _on_entropy(_: object, call: Call) -> Any:
     _entropy.count += _may_reach_a_sample()
     return call()
 
 
-def _on_seed(_: None, call: Call) -> Any:
+def _on_seed(_: object, call: Call) -> Any:
     generator, seed = (*call.args, call.kwargs.get("a"))[:2]
     if seed is None and _may_reach_a_sample():
         _entropy.count += 1

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import itertools
 import random
 import sys
+import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from worker_cache._reflection import objects, origins
 from worker_cache._reflection.idle_draws import draws_idly
-from worker_cache._reflection.origins import is_from
 
 GENERATOR_TYPES = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 TORCH = "torch"
 GLOBAL: dict[str, Any] = {TORCH: torch.default_generator, "random": random, "numpy": np.random}
+_MOST_OBJECTS, _MOST_ITEMS = 2000, 64
 
 
 class Held:
@@ -37,11 +40,23 @@ class Held:
         self._generators[id(generator)] = generator
         if not draws_idly(holder):
             self.telling.add(id(generator))
-        if is_read and not is_from(holder, "albumentations") and not is_from(holder, "monai"):
+        if is_read and not origins.is_from(holder, "albumentations") and not origins.is_from(holder, "monai"):
             self.depended_on.add(id(generator))
+
+    def add_hidden_in(self, roots: list[Any]) -> None:
+        """Look inside objects whose state is not watched, such as the closure of a library's function."""
+        for holder in itertools.islice(objects.reachable([roots, *roots], _members), _MOST_OBJECTS):
+            for member in _members(holder):
+                if issubclass(type(member), GENERATOR_TYPES):
+                    self.add(member, holder, is_read=False)
 
     def is_idle(self, generator: Any) -> bool:
         return id(generator) in self._generators and id(generator) not in self.telling
+
+
+def _members(value: Any) -> list[Any]:
+    is_opaque = origins.is_handle(value) and type(value) is not types.GeneratorType
+    return [] if is_opaque else objects.members_of(value, _MOST_ITEMS)
 
 
 class States:
@@ -51,6 +66,11 @@ class States:
         usable = (each for each in others if not isinstance(each, random.SystemRandom))
         self._is_idle = others.is_idle if isinstance(others, Held) else lambda _: False
         self._states = {id(each): (each, _raw_state(each)) for each in (*GLOBAL.values(), *_of_monai(), *usable)}
+
+    def add(self, generator: Any) -> None:
+        """One more, from its present state on, unless it is known."""
+        if id(generator) not in self._states:
+            self._states[id(generator)] = generator, _raw_state(generator)
 
     def _changed(self) -> list[tuple[Any, Any]]:
         return [(each, state) for each, state in self._states.values() if not _is_same(_raw_state(each), state)]

@@ -47,6 +47,8 @@ def members_of(value: Any, most_items: int | None = None) -> list[Any]:
         return list(itertools.islice(base.__iter__(value), most_items))
     if cls is types.MethodType:
         return [value.__func__, value.__self__]
+    if cls is types.BuiltinMethodType:
+        return [value.__self__]
     if issubclass(cls, functools.partial):
         return [value.func, value.args, value.keywords]
     if cls is types.FunctionType:

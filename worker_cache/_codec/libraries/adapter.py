@@ -14,6 +14,8 @@ class Adapter(NamedTuple):
     fields: Callable[[Any], Any]
     #: From the value's own class and that data, the value.
     build: Callable[[type, Any], Any]
+    #: In the place of `fields` when two decodes are compared, if some of those say nothing about the sample.
+    compared_fields: Callable[[Any], Any] | None = None
 
     def fits(self, cls: type) -> bool:
         return any(

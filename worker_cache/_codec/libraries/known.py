@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from worker_cache._codec.libraries import monai, pandas, tensor_subclasses, torch_geometric, transformers
+from worker_cache._codec.libraries import imageio, monai, pandas, tensor_subclasses, torch_geometric, transformers
 from worker_cache._codec.libraries.adapter import Adapter
 
 _ADAPTERS = (
@@ -15,6 +15,7 @@ _ADAPTERS = (
     transformers.BATCH_FEATURE,
     torch_geometric.DATA,
     torch_geometric.HETERO_DATA,
+    imageio.FRAME,
     pandas.TIMESTAMP,
     pandas.TIMEDELTA,
     pandas.NOT_A_TIME,

@@ -137,17 +137,16 @@ class SampleRead:
             self.sizes[work.key] = self.cache.size_of_entry(work.key, result)
             return Entry(None, result, is_decoded=True)
         entry = look_up(self.cache, source, work.key, work, self.windows)
-        if self._is_revisit and work.is_unbounded and (entry is not None or self.cache.may_store(source)):
-            site.note_revisit(is_new=entry is None)
-        if entry is not None:
-            return entry
-        if site.has_keys_that_do_not_recur and work.is_unbounded:
+        if entry is None and work.is_unbounded and site.has_keys_that_do_not_recur:
             self.cache.warn(f"grows {site.name}", CacheWarning, _GROWS.format(site=site.name))
-        elif self.cache.make_room_for(source, work.size):
-            return self._filled(source, work)
-        else:
+            return self._uncached(source, work)
+        if entry is None and not self.cache.make_room_for(source, work.size):
             self.has_lost_an_entry = True
-        return self._uncached(source, work)
+            return self._uncached(source, work)
+        entry = entry or self._filled(source, work)
+        if self._is_revisit and work.is_unbounded and entry.record is not None:
+            site.note_revisit(is_new=entry.is_decoded)
+        return entry
 
     def _filled(self, source: WorkSource, work: Work) -> Entry:
         request = Request(source, is_strict=self._purpose is Purpose.WARMING)

@@ -108,6 +108,8 @@ class Snapshot:
         self._written: dict[str, Role] = {}
         self._table_sources: list[_Value] = []
         self._unread: list[_Value] = []
+        #: What is not looked into, but for the generators that it may hold.
+        self._opaque: list[Any] = []
         self.code = self._walk_what_is_read(find_code)
         # The rest matters only if it is read in some way that the code does not show, so a glance will do.
         self._walk([each._replace(role=Role.UNREAD, name=None) for each in self._unread], _MOST_UNREAD_VALUES)
@@ -115,7 +117,8 @@ class Snapshot:
         self.tables = self._read_tables({} if earlier is None else earlier.tables, time.monotonic() + seconds)
         self._quick_tables, self.slow_tables = schedule.split_off_quick(self.tables.values())
         self._poll.include(self.code.poll)
-        del self._seen, self._unread, self._table_sources
+        self.generators.add_hidden_in(self._opaque)
+        del self._seen, self._unread, self._table_sources, self._opaque
 
     def holds(self) -> bool:
         """Whether a new snapshot would find the same, but for the slow tables. False alarms are harmless."""
@@ -152,8 +155,8 @@ class Snapshot:
                 return
             item = pending.popleft()
             if item.path in self._skipped:
-                continue
-            if item.name is not None and roles.role_of_name(self.code, item.name) is not Role.READ:
+                self._opaque.append(item.value)
+            elif item.name is not None and roles.role_of_name(self.code, item.name) is not Role.READ:
                 self._unread.append(item)
             else:
                 pending.extend(self._look_at(item))
@@ -213,6 +216,7 @@ class Snapshot:
             self._note_code(item, value)
             return []
         if issubclass(cls, types.BuiltinFunctionType):
+            self._opaque.append(value)
             return [item.holding(value.__self__)] if isinstance(value.__self__, (str, bytes, *_CONTAINERS)) else []
         if (functions := origins.functions_in(value)) and not origins.is_users_class(cls):
             return [item.holding(origins.own_dict(value).get("__wrapped__") or functions)]
@@ -271,6 +275,7 @@ class Snapshot:
         self._functions_seen.add(function)
         members = [item.holding(function.__defaults__), item.holding(function.__kwdefaults__)]
         if not origins.is_users(function.__globals__):
+            self._opaque.append(function)
             return [members[0], item.holding(vars(function).get("__wrapped__"))]
         self._poll.same(getattr, function, "__defaults__")
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -307,6 +312,7 @@ class Snapshot:
 
     def _table(self, item: _Value, first_rows: list[Any]) -> None:
         self._table_sources.append(item)
+        self._opaque.append(first_rows)
         # The types of a few rows show a change such as from 1 to 1.0, which comparing them would miss.
         self._note(item, [type(row).__qualname__ for row in first_rows])
         if type(item.value) is list:
@@ -326,6 +332,7 @@ class Snapshot:
 
     def _handle(self, item: _Value) -> list[_Value]:
         """Of all handles, only shared memory holds state. An open file stands for its name."""
+        self._opaque.append(item.value)
         state = origins.own_dict(item.value)
         inner = state.get("_obj", state.get("_buf", item.value))
         if isinstance(inner, ctypes._SimpleCData):
