@@ -1,6 +1,6 @@
 """Formula OCR: an iterable dataset that groups PNGs by size, tokenises, and augments as it goes.
 
-Caching the whole stream would freeze its order and its augmentation, so `cached` wraps only the read.
+The stream draws its order and its augmentation, so it cannot be recorded, and `cached` wraps only the read.
 
     python examples/formula_ocr.py
 """

@@ -11,6 +11,7 @@ import albumentations as A
 import datasets
 import monai
 import numpy as np
+import scipy.special
 import timm.data
 import torch
 from monai import transforms as M
@@ -148,7 +149,30 @@ def loader_with_a_history(folder):
     return loader
 
 
+class Views:
+    def __init__(self, *steps):
+        self.steps = v1.Compose([*steps, v1.RandomCrop(8), v1.ToTensor()])
+
+    def __call__(self, image):
+        return [self.steps(image) for _ in range(3)]
+
+
+class Seeded(Photos):
+    def __getitem__(self, index):
+        torch.manual_seed(index)
+        return super().__getitem__(index)
+
+
+def with_an_unknown_step(*later):
+    return Photos(v1.Compose([v1.ToTensor(), scipy.special.softmax, torch.from_numpy, *later]))
+
+
 OTHERS = {
+    "views": lambda folder: CachedDataset(Photos(Views()), folder),
+    "resized views": lambda folder: CachedDataset(Photos(Views(v1.Resize(11))), folder),
+    "seeded from the index": lambda folder: CachedDataset(Seeded(training().transform), folder),
+    "an unknown step": lambda folder: CachedDataset(with_an_unknown_step(), folder),
+    "an unknown step before the cut": lambda folder: CachedDataset(with_an_unknown_step(v1.RandomCrop(8)), folder),
     "split under a fingerprint": lambda folder: CachedDataset(training(), folder, fingerprint="v1"),
     "split in lmdb": lambda folder: CachedDataset(training(), folder, backend="lmdb", compression="zstd"),
     "split concatenation": lambda folder: CachedDataset(ConcatDataset([training(), training()]), folder),

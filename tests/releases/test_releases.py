@@ -70,3 +70,39 @@ def test_todays_code_reads_what_a_release_stored_pickled_and_saved(release, is_m
     for name, cost in read.items():
         assert (name, cost["misses"], cost["samples"]) == (name, 0, filled[name]["samples"])
         assert cost["decodes"] <= CHECKS, name
+
+
+FROZEN_UNASKED = """
+    import json, random, sys, warnings, torch
+    from worker_cache import CachedDataset, CachedIterableDataset, cached
+
+    class Noise:
+        def __len__(self):
+            return 8
+        def __getitem__(self, index):
+            return random.random()
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (random.random() for _ in range(8))
+
+    def noise(index):
+        return random.random()
+
+    warnings.simplefilter("ignore")
+    results = []
+    for options in json.loads(sys.argv[1]):
+        function = cached("cache", read_only=bool(options))(noise)
+        samples = CachedDataset(Noise(), "cache", **options)[:], CachedIterableDataset(Stream(), "cache", **options)
+        results.append([*map(list, samples), list(map(function, range(8)))])
+    print(json.dumps(results))
+"""
+
+
+def test_what_a_release_froze_unasked_is_served_only_to_those_who_ask(tmp_path_factory):
+    folder, site = tmp_path_factory.mktemp("work"), install(RELEASES["0.2.0"][0], tmp_path_factory.mktemp("release"))
+    (frozen,) = json.loads(python(folder, FROZEN_UNASKED, "[{}]", PYTHONPATH=str(site)).stdout)
+    ways = json.dumps([{}, {"freeze_random": True}, {"read_only": True}])
+    unasked, *asked = json.loads(python(folder, FROZEN_UNASKED, ways, PYTHONPATH=str(ROOT)).stdout)
+    assert asked == [frozen, frozen]
+    assert all(set(old).isdisjoint(new) for old, new in zip(frozen, unasked, strict=True))
