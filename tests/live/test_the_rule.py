@@ -221,6 +221,14 @@ def test_a_generator_is_found_wherever_it_is_kept(name):
     assert "live" in repr(dataset)
 
 
+def test_a_draw_that_takes_numpys_spare_normal_value_is_seen():
+    dataset = CachedDataset(Made(lambda index: index > 5 and np.random.randn() > 9))
+    np.random.seed(0)
+    np.random.randn()
+    list(dataset[:7])
+    assert "live" in repr(dataset)
+
+
 class Buffered:
     """Like a mosaic that mixes in recent samples, it must run exactly once for each read."""
 

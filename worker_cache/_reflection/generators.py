@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import ctypes
 import itertools
 import random
 import sys
@@ -21,6 +22,10 @@ GENERATOR_TYPES = (random.Random, np.random.Generator, np.random.RandomState, to
 TORCH = "torch"
 GLOBAL: dict[str, Any] = {TORCH: torch.default_generator, "random": random, "numpy": np.random}
 _MOST_OBJECTS, _MOST_ITEMS = 2000, 64
+#: The bytes of a Mersenne twister's words and position.
+_TWISTER_SIZE = 625 * 4
+#: By those bytes, the state of one of NumPy's older generators.
+_legacy_states: dict[bytes, Any] = {}
 
 
 class Held:
@@ -109,11 +114,28 @@ def _next_bytes(generator: Any, count: int) -> bytes:
 
 
 def _raw_state(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
+    if generator is np.random or type(generator) is np.random.RandomState:
+        return _legacy_state(generator)
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state().numpy().tobytes()
+
+
+def _legacy_state(generator: Any) -> Any:
+    """NumPy takes 40 µs to give this, so it is asked only if the twister's own memory is not as it was."""
+    bits = np.random.get_bit_generator() if generator is np.random else generator._bit_generator
+    if type(bits) is not np.random.MT19937:
+        return generator.get_state(legacy=False)
+    memory = ctypes.string_at(bits.ctypes.state_address, _TWISTER_SIZE)
+    state = _legacy_states.get(memory)
+    # A normal value that was left over is handed out with no change to that memory.
+    if state is None or state["has_gauss"]:
+        if len(_legacy_states) >= _MOST_ITEMS:
+            _legacy_states.clear()
+        state = _legacy_states[memory] = generator.get_state(legacy=False)
+    return state
 
 
 def _set_raw_state(generator: Any, state: Any) -> None:
@@ -125,10 +147,13 @@ def _set_raw_state(generator: Any, state: Any) -> None:
         version, words, spare = state
         generator.setstate((version, tuple(words), spare))
     else:
+        _legacy_states.clear()
         generator.set_state(state)
 
 
 def _is_same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
     if type(first) is dict:
         return all(map(_is_same, first.values(), second.values()))
     return bool(first.tobytes() == second.tobytes() if type(first) is np.ndarray else first == second)
@@ -145,6 +170,7 @@ def preserved(others: Iterable[Any] = ()) -> Iterator[States]:
 
 def state_of(generator: Any) -> Any:
     """In plain values, which can be compared, and which any checkpoint can hold."""
+    _legacy_states.clear()
     state = _raw_state(generator)
     return base64.b64encode(state).decode() if isinstance(state, bytes) else _without_arrays(state)
 

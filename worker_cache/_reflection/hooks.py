@@ -5,7 +5,6 @@ A hook takes a function's place only while some thread needs it. Other threads g
 
 from __future__ import annotations
 
-import collections
 import contextvars
 import copyreg
 import dataclasses
@@ -39,8 +38,8 @@ Address = tuple[int, str]
 #: The handlers of this thread by the id of their function, and their first argument.
 _answering: contextvars.ContextVar[tuple[Mapping[int, Handler], Any]] = contextvars.ContextVar("answering")
 _NOBODY: tuple[Mapping[int, Handler], Any] = ({}, None)
-#: For each place that holds a hook, how many `Hooks` need it there, and what it held before.
-_users: collections.Counter[Address] = collections.Counter()
+#: For each place that holds a hook, the ids of the `Hooks` that need it there, and what it held before.
+_users: dict[Address, set[int]] = {}
 _displaced: dict[Address, Any] = {}
 _WRAPPERS = (staticmethod, classmethod)
 #: By the id of their function, the hooks of native functions that do not name their module, as OpenCV's do not.
@@ -117,7 +116,7 @@ class Hooks:
     def __init__(self) -> None:
         self._handlers: dict[int, Handler] = {}
         self._hooks: dict[Address, tuple[Place, Hook]] = {}
-        self._depth = 0
+        self._depth, self._is_in_place = 0, False
 
     def add(self, function: Any, handler: Handler, places: Iterable[Place], module: str | None = None) -> None:
         """`module` is where the function is imported from, if it does not say so itself."""
@@ -128,11 +127,9 @@ class Hooks:
         with registry_lock:
             self._handlers[id(function)] = handler
             for place in places:
-                address = id(place.holder), place.name
-                if address not in self._hooks:
-                    self._hooks[address] = place, hook
-                    if self._depth:
-                        _put_in(address, place, hook)
+                self._hooks.setdefault((id(place.holder), place.name), (place, hook))
+            if self._depth:
+                self._put_in()
 
     def __len__(self) -> int:
         """The number of functions that are hooked."""
@@ -141,14 +138,36 @@ class Hooks:
     def __enter__(self) -> None:
         with registry_lock:
             self._depth += 1
-            for address, (place, hook) in self._hooks.items() if self._depth == 1 else ():
-                _put_in(address, place, hook)
+            if not self._is_in_place:
+                self._put_in()
 
     def __exit__(self, *_: object) -> None:
         with registry_lock:
             self._depth -= 1
-            for address, (place, _hook) in () if self._depth else self._hooks.items():
-                _take_out(address, place)
+            if not self._depth:
+                self._take_out()
+
+    def _put_in(self) -> None:
+        """This and `_take_out` may be repeated, so that an interrupt leaves at worst a hook that passes calls on."""
+        for address, (place, hook) in self._hooks.items():
+            _users.setdefault(address, set()).add(id(self))
+            member = place.get()
+            # The user may have put something else there since.
+            if _inside(member) is hook.__wrapped__:
+                _displaced[address] = member
+                place.set(type(member)(hook) if type(member) in _WRAPPERS else hook)
+        self._is_in_place = True
+
+    def _take_out(self) -> None:
+        self._is_in_place = False
+        for address, (place, _) in self._hooks.items():
+            users = _users.get(address, set())
+            users.discard(id(self))
+            if not users:
+                if address in _displaced and type(_inside(place.get())) is Hook:
+                    place.set(_displaced[address])
+                _displaced.pop(address, None)
+                _users.pop(address, None)
 
     def answering(self, context: Any, function: Callable[..., T], *arguments: Any) -> T:
         """Call the function. Meanwhile, this thread's calls of hooked functions go to our handlers and no others."""
@@ -170,21 +189,3 @@ def _with_handlers(
         return function(*arguments)
     finally:
         _answering.set(outer)
-
-
-def _put_in(address: Address, place: Place, hook: Hook) -> None:
-    _users[address] += 1
-    member = place.get()
-    # The user may have put something else there since.
-    if _inside(member) is hook.__wrapped__:
-        _displaced[address] = member
-        place.set(type(member)(hook) if type(member) in _WRAPPERS else hook)
-
-
-def _take_out(address: Address, place: Place) -> None:
-    _users[address] -= 1
-    if _users[address] <= 0:
-        del _users[address]
-        member = _displaced.pop(address, None)
-        if member is not None and type(_inside(place.get())) is Hook:
-            place.set(member)

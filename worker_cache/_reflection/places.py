@@ -10,19 +10,22 @@ from typing import Any
 
 from worker_cache._compat import released
 from worker_cache._reflection import objects, origins
-from worker_cache._reflection.hooks import Place, unhooked
+from worker_cache._reflection.hooks import Hook, Place, unhooked
 
 _MOST_OBJECTS, _MOST_ITEMS = 5000, 64
+_WRAPPERS = {Hook, staticmethod}
 
 
 def of_functions(functions: Iterable[Any], dataset: Any) -> dict[int, list[Place]]:
     """By the id of each function, the globals, attributes and closures that hold it."""
     found: dict[int, list[Place]] = {id(function): [] for function in functions}
-    for holder in _holders(dataset) if found else ():
+    for holder in {id(each): each for each in _holders(dataset)}.values() if found else ():
         if isinstance(holder, types.CellType):
             members = {Place(holder).name: holder.cell_contents}
         else:
             members = dict(vars(holder) if isinstance(holder, type) else holder)
+        if found.keys().isdisjoint(map(id, members.values())) and _WRAPPERS.isdisjoint(map(type, members.values())):
+            continue  # this is ten times as quick as the loop
         for name, member in members.items():
             held = member.__func__ if type(member) is staticmethod else member
             if (places := found.get(id(unhooked(held)))) is not None:

@@ -24,6 +24,7 @@ class KnownReaders:
     def __init__(self, dataset: Any) -> None:
         self.hooks = Hooks()
         self._dataset, self._absent = dataset, _LIBRARIES
+        self.refresh()  # now, so that forked workers need not each look for the places
 
     def refresh(self) -> None:
         """A dataset may import a library at any time."""
