@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import time
+import uuid
 
 import albumentations
 import numpy as np
@@ -360,7 +361,7 @@ def test_a_warning_points_at_the_users_line():
 
 
 def test_a_draw_that_we_cannot_see_is_noticed_by_decoding_twice():
-    dataset = CachedDataset(Made(lambda i: os.urandom(8), 1))
+    dataset = CachedDataset(Made(lambda i: uuid.uuid4().bytes, 1))
     with pytest.warns(CacheWarning, match="two different results"):
         assert dataset[0] != dataset[0]
 

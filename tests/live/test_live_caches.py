@@ -1,5 +1,6 @@
 """The cache of a dataset that runs live: filling it, its limits, what it says, and `only=`."""
 
+import functools
 import io
 import json
 import random
@@ -23,6 +24,7 @@ from worker_cache import (
     CachedDataset,
     CacheError,
     CacheFullWarning,
+    CacheWarning,
     DataLoader,
     FrozenRandomnessWarning,
     StaleCacheWarning,
@@ -327,7 +329,9 @@ def test_changed_source_data_of_a_named_call_is_noticed(tmp_path, cache_dir):
     assert [type(each) for each in found] == [StaleCacheWarning] * 2
 
 
-@pytest.mark.parametrize("draw", [lambda: random.random(), lambda: random.seed(3)])
+@pytest.mark.parametrize(
+    "draw", [lambda: random.random(), lambda: random.seed(3), lambda: np.random.default_rng().random() > 2]
+)
 def test_a_named_call_that_draws_or_seeds_is_not_cached(draw):
     def load(number):
         return draw(), number
@@ -336,6 +340,40 @@ def test_a_named_call_that_draws_or_seeds_is_not_cached(draw):
     with pytest.warns(FrozenRandomnessWarning, match="load draws random numbers, so it is not cached"):
         assert_same(seeded_epochs(dataset), seeded_epochs(dataset.dataset))
     assert dataset.stats().entries == 0
+
+
+class Scaled(Clips):
+    def scaled(self, number):
+        self.scale = number + 1
+        return slow(self.tally, number)
+
+    def noted(self, row):
+        row["scale"] = row["number"] + 1
+        return slow(self.tally, row["number"])
+
+    def __getitem__(self, index):
+        row = {"number": index}
+        return self.scaled(index) * self.scale, self.noted(row) * row["scale"]
+
+
+@pytest.mark.parametrize(("only", "text"), [("scaled", "sets `scale`"), ("noted", "changes one of its arguments")])
+def test_a_named_call_that_leaves_something_behind_is_not_cached(tally, only, text):
+    dataset = CachedDataset(Scaled(tally, ""), only=[only, slow])
+    with pytest.warns(CacheWarning, match=text):
+        assert_same(seeded_epochs(dataset, count=3), seeded_epochs(Scaled(tally, ""), count=3))
+    assert dataset.stats().entries == 8  # those of the call inside it
+
+
+def test_a_new_wrapper_clears_the_files_of_an_earlier_run(paths, cache_dir):
+    filled(Crops(paths), cache_dir).close()
+    CachedDataset(Crops(paths), cache_dir).clear()
+    assert not list(cache_dir.iterdir())
+
+
+def test_a_reader_in_a_partial(paths):
+    grey = functools.partial(cv2.imread, flags=0)
+    assert filled(Made(lambda index: grey(paths[index])[random.randrange(9)])).stats().entries == 8
+    assert grey.func is cv2.imread
 
 
 def test_a_call_that_cannot_be_keyed_is_left_alone(paths):

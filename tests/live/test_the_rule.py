@@ -5,14 +5,20 @@ import copy
 import functools
 import json
 import logging
+import os
 import pickle
 import random
+import tempfile
 import threading
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import albumentations as A
 import cv2
 import monai.transforms
 import numpy as np
+import pandas
 import pytest
 import torch
 from hypothesis import given
@@ -151,6 +157,10 @@ STEADY = {
     "its own": lambda index: (np.random.default_rng(index).random(), random.Random(index).random()),
     "the older kind": lambda index: np.random.RandomState(index).rand(),
     "given a seed later": given_a_seed_later,
+    "a seed in a variable": lambda index, seed=3: np.random.RandomState(seed).rand() + index,
+    "a name for a file": lambda index: len(uuid.uuid4().hex) + len(tempfile.mktemp()),
+    "new steady steps": lambda index: A.Compose([A.Resize(2, 2)])(image=np.full((4, 4), index, np.uint8)),
+    "new steady steps of MONAI": lambda index: float(monai.transforms.Compose([abs])(index)),
     "a branch that is not taken": lambda index: np.random.default_rng().random() if index < 0 else index,
 }
 
@@ -179,6 +189,14 @@ HIDDEN = {
     "the system": rare(lambda: random.SystemRandom().random()),
     "the worker's seed": rare(lambda: random.Random(torch.initial_seed()).random()),
     "a seed that is drawn": rare(lambda: random.seed(random.getrandbits(32)) or 0 * np.random.rand()),
+    "a seed that is None": rare(lambda seed=None: np.random.RandomState(seed).rand()),
+    "the system's bytes": rare(lambda: os.urandom(1)[0] / 256),
+    "a new choice of steady steps": rare(
+        lambda: A.OneOf([A.NoOp(), A.NoOp()], p=1)(image=np.zeros((2, 2)))["image"].sum()
+    ),
+    "a new step of MONAI": rare(
+        lambda: monai.transforms.Compose([monai.transforms.RandFlip(0.01)])(torch.zeros(1, 2, 2)).sum()
+    ),
     "a new step": rare(lambda: A.HorizontalFlip(p=0.01)(image=np.zeros((2, 2), np.uint8))["image"].sum()),
     "MONAI's own": rare(lambda: monai.transforms.RandFlip(0.01)(torch.zeros(1, 2, 2)).sum()),
 }
@@ -227,6 +245,58 @@ def test_a_draw_that_takes_numpys_spare_normal_value_is_seen():
     np.random.randn()
     list(dataset[:7])
     assert "live" in repr(dataset)
+
+
+def from_the_clock(index):
+    seed = int(time.time()) // 1000
+    return np.random.default_rng(seed + index).random()
+
+
+UNSEEN = {
+    "the clock": from_the_clock,
+    "the process": lambda index: random.seed(os.getpid() + index) or 0,
+    "no seed": lambda index: index > 99 and random.seed(),
+    "the worker's seed": lambda index: np.random.default_rng(torch.utils.data.get_worker_info().seed).random(),
+    "a child generator": lambda index, parent=np.random.default_rng(0): parent.spawn(1)[0].random() > 2,  # noqa: B008
+    "a table of generators": lambda index, table=list(map(random.Random, range(99))): table[-1].random() > 2,  # noqa: B008
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_a_seed_that_is_the_same_in_a_second_decode_but_not_in_the_next_epoch(name):
+    list(DataLoader(dataset := CachedDataset(Made(UNSEEN[name], 2)), num_workers=1, collate_fn=list))
+    assert "live" in repr(dataset)
+
+
+def test_an_idle_thread_hides_no_draw():
+    table = pandas.DataFrame({"same": [1, 1]})
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        time.sleep(0.05)
+        dataset = CachedDataset(Made(lambda _: int(table.sample(1).iloc[0, 0])))
+        dataset[0]
+    assert "live" in repr(dataset)
+
+
+def test_a_wrapper_around_a_live_one_is_live():
+    outer = CachedDataset(CachedDataset(Made(lambda _: np.random.default_rng().random() > 2)))
+    outer.dataset[0], outer[0]
+    assert "live" in repr(outer)
+
+
+class SeededByEpoch(Generated):
+    epoch = 0
+
+    def __getitem__(self, index):
+        torch.manual_seed(100 * self.epoch + index)
+        return super().__getitem__(index)
+
+
+def test_a_dataset_that_seeds_from_its_epoch_goes_live(photos):
+    dataset = CachedDataset(SeededByEpoch(photos, [], True, True))
+    for dataset.epoch in range(3):
+        assert as_bytes(dataset[:]) == as_bytes(map(dataset.dataset.__getitem__, range(12)))
+    assert dataset.stats().hits == 12
 
 
 class Buffered:
@@ -383,6 +453,16 @@ def test_a_stream_that_seeds_from_a_draw_is_not_replayed():
             return (random.seed(random.getrandbits(32)) or random.random() < 0.01 for _ in range(5))
 
     list(stream := CachedIterableDataset(Reseeds()))
+    assert "live" in repr(stream)
+
+
+def test_a_generator_that_draws_the_order_may_not_draw_the_samples_too():
+    class Both(IterableDataset):
+        def __iter__(self):
+            own = np.random.default_rng()
+            yield from map(lambda number: own.random() > 2 + number, own.permutation(5))  # noqa: C417
+
+    list(stream := CachedIterableDataset(Both(), shuffle=True))
     assert "live" in repr(stream)
 
 

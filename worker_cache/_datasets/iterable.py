@@ -35,7 +35,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class _StreamSource(Source):
-    __slots__ = ("calls", "cursor", "is_live", "resumed", "stamp_of_pass")
+    __slots__ = ("_stamp_of_pass", "calls", "cursor", "is_live", "resumed")
 
     can_go_live = True
 
@@ -50,10 +50,16 @@ class _StreamSource(Source):
         self.is_live = False
         #: None unless the stream is never recorded, and only its calls are cached.
         self.calls: LiveCalls | None = None
-        self.stamp_of_pass = 0
+        self._stamp_of_pass = 0
 
     def go_live(self, cache: Cache, dataset: Any) -> None:
-        self.calls = LiveCalls(cache, dataset, self.name, lambda _: self.stamp_of_pass, None)
+        self.calls = LiveCalls(cache, dataset, self, None)
+
+    def stamp(self, argument: Any) -> int:
+        """The files are looked at once for a pass, which has None as its argument."""
+        if argument is None:
+            self._stamp_of_pass = super().stamp(None)
+        return self._stamp_of_pass
 
     def decode(self, argument: Iterator[Any]) -> Any:
         return next(argument)
@@ -214,7 +220,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
     def _live(self, stream: Iterator[Any], shard: Shard, first: int = 0) -> Iterator[Any]:
         source, calls = self._source, self._source.calls
         assert calls is not None
-        source.stamp_of_pass = source.stamp(None)
+        source.stamp(None)
         for position in itertools.count(first):
             sample = calls.read((*shard, position), source.decode, stream)
             if sample is END:

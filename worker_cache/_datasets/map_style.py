@@ -15,7 +15,7 @@ from worker_cache._batching.fused.recipes import Fuser
 from worker_cache._batching.maker import BatchMaker, Task
 from worker_cache._batching.view import CacheView
 from worker_cache._cache.stats import CacheStats, Estimate
-from worker_cache._datasets import estimating, rungs, warming
+from worker_cache._datasets import estimating, identities, rungs, warming
 from worker_cache._datasets.jobs import WorkerSetup, run_one
 from worker_cache._datasets.wrapper import Wrapper
 from worker_cache._errors import CacheError, CacheWarning, GoesLive
@@ -266,6 +266,11 @@ class CachedDataset(Wrapper, Dataset[T_co]):
 
     def clear(self) -> None:
         view = warming.prove(self.__cache_view__(), WorkerSetup(1), range(length_of(self.dataset) or 0))
+        # Only a decode shows whether the files that were decoded in an earlier run are this dataset's cache.
+        has_files = identities.exists(self._options.cache_dir, live.manifest_of_files(self._options.backend))
+        if view.live is None and has_files and not self._options.read_only:
+            run_one(view, WorkerSetup(1), warming.try_a_sample)
+            view = view.renewed()
         if view.live is None and self._current_cache().has_other_variants():
             run_one(self.__cache_view__(), WorkerSetup(1), warming.settle)
         super().clear()

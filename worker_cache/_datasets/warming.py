@@ -55,6 +55,13 @@ def settle(view: CacheView) -> bool:
     return view.cache.settle(view.source)
 
 
+def try_a_sample(view: CacheView) -> None:
+    """Decode the first sample and store nothing, so that the run knows whether it draws."""
+    with contextlib.suppress(Exception):
+        (key,), (argument,) = view.keyed([0])
+        view.cache.size_if_stored(view.source, key, argument)
+
+
 def prove(view: CacheView, setup: WorkerSetup, indices: Sequence[Any]) -> CacheView:
     """Have a worker try the split, if there is one to try. Returns the view to go on with."""
     if view.has_unproven_split:

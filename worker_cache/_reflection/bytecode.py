@@ -11,7 +11,6 @@ import dis
 import functools
 import hashlib
 import inspect
-import itertools
 import re
 from types import CodeType
 from typing import Any
@@ -153,11 +152,3 @@ def _constant(value: Any, found: Summary) -> Any:
     if isinstance(value, str) and value.isidentifier():
         found.names.add(value)
     return hex(value) if type(value) is int else repr(value)
-
-
-@functools.lru_cache(maxsize=256)
-def calls_only_with_arguments(code: CodeType, name: str) -> bool:
-    """Whether the code mentions a function of this name, and nowhere calls it with nothing or with None."""
-    steps = [step for step in dis.get_instructions(code) if step.opname not in {*_PADDING, "PUSH_NULL", "PRECALL"}]
-    following = [after for step, after in itertools.pairwise(steps) if step.argval == name]
-    return bool(following) and not any(each.opname.startswith("CALL") or each.argrepr == "None" for each in following)

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import functools
-import random
 import re
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
-import torch
+from torch.utils.data import get_worker_info
 
-from worker_cache._reflection import bytecode, generators, idle_draws, origins
-from worker_cache._reflection.hooks import Call, Hooks, Place
+from worker_cache._reflection import entropy, generators, idle_draws, origins
+from worker_cache._reflection.hooks import Call, Hooks, Place, unanswered
 from worker_cache._reflection.reached_code import ReachedCode
+from worker_cache._system import processes
 
 T = TypeVar("T")
 
@@ -37,37 +36,37 @@ class Watched(Protocol):
     def generators(self) -> generators.Held: ...
 
 
-class _Entropy(threading.local):
-    """Counts the times that this thread has taken a seed which is another one in each epoch."""
-
-    count = 0
-    #: The latest of Python's generators to be made without a seed. It may yet be given one.
-    unseeded = 0
-
-
-_entropy = _Entropy()
-
-
 class Draws:
     """What one call does to the generators. Make it just before that call."""
 
-    def __init__(self, watch: Watched) -> None:
+    def __init__(self, watch: Watched, others: Iterable[Any] = ()) -> None:
+        """`others` are generators to watch beside the dataset's."""
         self._watch, self._held = watch, watch.generators
         self._before = generators.States(self._held)
+        for generator in others:
+            self._before.add(generator)
         #: The generators whose state it changed, by a draw or by a seed.
         self.moved: list[Any] = []
         self._seconds = 0.0
-        #: Whether it took a seed from the system, as `np.random.default_rng()` does.
+        #: Whether it took a seed that is another one in each epoch, as `np.random.default_rng()` does.
         self.took_entropy = False
+        #: Whether none of the user's other threads ran meanwhile.
+        self.ran_alone = True
 
     def during(self, function: Callable[..., T], *arguments: Any) -> T:
-        entropy, start = _entropy.count, time.monotonic()
-        result = _hooks().answering(self._before, function, *arguments)
+        """No reader is answered from a cache meanwhile, because the result is stored as a whole."""
+        if get_worker_info() is not None:
+            entropy.watch_workers_seed()
+        others = origins.users_other_threads()
+        taken, others_time, start = entropy.times_taken(), _processor_times(others), time.monotonic()
+        result: T = _hooks().answering(self._before, unanswered, function, *arguments)
         self._seconds = time.monotonic() - start
-        self.took_entropy = _entropy.count > entropy
         self.moved = self._before.moved()
-        # Another thread may draw from the global generators at any time, so then the code has to show a draw too.
-        if self.moved and not origins.is_users_only_thread() and not _mentions(self._watch.code, RANDOM_NAME):
+        self.ran_alone = others_time == _processor_times(others)
+        code = self._watch.code
+        self.took_entropy = entropy.times_taken() > taken or entropy.shows_in(code) or self._held.are_too_many
+        # Another thread may have drawn from the global generators, so then the code has to show a draw too.
+        if self.moved and not self.ran_alone and not _mentions(code, RANDOM_NAME):
             self.moved = [each for each in self.moved if each not in generators.GLOBAL.values()]
         return result
 
@@ -94,6 +93,10 @@ class Draws:
         self._before.restore()
 
 
+def _processor_times(threads: list[threading.Thread]) -> list[int | None]:
+    return [processes.processor_time_of_thread(each.native_id or 0) for each in threads]
+
+
 def _mentions(code: ReachedCode, pattern: re.Pattern[str]) -> bool:
     return any(map(pattern.fullmatch, (*code.names, *code.variables)))
 
@@ -105,17 +108,11 @@ def _hooks() -> Hooks:
 
 @functools.cache
 def _hooks_with(base_of_steps: type | None) -> Hooks:
-    hooks = Hooks()
+    hooks = Hooks(only_looks_on=True)
+    entropy.add_hooks(hooks)
     if base_of_steps is not None:
         place = Place(base_of_steps, "__call__")
         hooks.add(place.function(), _on_step, [place])
-    # NumPy, `secrets` and `SystemRandom` all get their entropy through the first of these.
-    for place, handler in (
-        (Place(vars(random), "_urandom"), _on_entropy),
-        (Place(vars(torch), "initial_seed"), _on_entropy),
-        (Place(random.Random, "seed"), _on_seed),
-    ):
-        hooks.add(place.function(), handler, [place])
     return hooks
 
 
@@ -126,36 +123,3 @@ def _on_step(before: generators.States, call: Call) -> Any:
         if issubclass(type(member), generators.GENERATOR_TYPES):
             before.add(member)
     return call()
-
-
-def _on_entropy(_: object, call: Call) -> Any:
-    _entropy.count += _may_reach_a_sample()
-    return call()
-
-
-def _on_seed(_: object, call: Call) -> Any:
-    generator, seed = (*call.args, call.kwargs.get("a"))[:2]
-    if seed is None and _may_reach_a_sample():
-        _entropy.count += 1
-        _entropy.unseeded = id(generator)
-    elif seed is not None and _entropy.unseeded == id(generator):
-        _entropy.count -= 1
-        _entropy.unseeded = 0
-    return call()
-
-
-def _may_reach_a_sample() -> bool:
-    """Entropy is also taken by imports, for the names of files, and by our own code."""
-    callers = []
-    for frame, _ in traceback.walk_stack(sys._getframe(2)):
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if frame.f_code is Draws.during.__code__:
-            break
-        if package in ("importlib", "tempfile"):
-            return False
-        if package not in ("random", "secrets") and frame.f_code.co_filename != Call.__call__.__code__.co_filename:
-            callers.append(frame)
-    if not callers or callers[0].f_globals.get("__name__", "").startswith("worker_cache."):
-        return False
-    # NumPy's older generator takes entropy even when it is given a seed.
-    return not bytecode.calls_only_with_arguments(callers[0].f_code, "RandomState")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import base64
 import contextlib
 import ctypes
+import gc
 import itertools
 import random
 import sys
-import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -37,6 +37,8 @@ class Held:
         self.telling: set[int] = set()
         #: The ids of those that the user's own code reads. A library's pipeline holds one whether it needs it or not.
         self.depended_on: set[int] = set()
+        #: Whether decoding reads a whole table of generators, which would take too long to watch.
+        self.are_too_many = False
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._generators.values())
@@ -55,13 +57,18 @@ class Held:
                 if issubclass(type(member), GENERATOR_TYPES):
                     self.add(member, holder, is_read=False)
 
+    def that_tell(self) -> list[Any]:
+        return [self._generators[each] for each in self.telling]
+
     def is_idle(self, generator: Any) -> bool:
         return id(generator) in self._generators and id(generator) not in self.telling
 
 
 def _members(value: Any) -> list[Any]:
-    is_opaque = origins.is_handle(value) and type(value) is not types.GeneratorType
-    return [] if is_opaque else objects.members_of(value, _MOST_ITEMS)
+    if not origins.is_handle(value):
+        return objects.members_of(value, _MOST_ITEMS)
+    # Only the collector knows what `map`, `chain` and a generator that yields from another one are reading.
+    return gc.get_referents(value) if type(value).__module__ in ("builtins", "itertools") else []
 
 
 class States:
@@ -71,18 +78,23 @@ class States:
         usable = (each for each in others if not isinstance(each, random.SystemRandom))
         self._is_idle = others.is_idle if isinstance(others, Held) else lambda _: False
         self._states = {id(each): (each, _raw_state(each)) for each in (*GLOBAL.values(), *_of_monai(), *usable)}
+        self._children = {key: _children_of(each) for key, (each, _) in self._states.items()}
 
     def add(self, generator: Any) -> None:
         """One more, from its present state on, unless it is known."""
-        if id(generator) not in self._states:
+        if id(generator) not in self._states and not isinstance(generator, random.SystemRandom):
             self._states[id(generator)] = generator, _raw_state(generator)
+            self._children[id(generator)] = _children_of(generator)
 
     def _changed(self) -> list[tuple[Any, Any]]:
         return [(each, state) for each, state in self._states.values() if not _is_same(_raw_state(each), state)]
 
     def moved(self) -> list[Any]:
         """The generators that have been seeded or drawn from, other than idly."""
-        return [generator for generator, _ in self._changed() if not self._is_idle(generator)]
+        parents = [each for key, (each, _) in self._states.items() if _children_of(each) != self._children[key]]
+        return [
+            each for each in (*(generator for generator, _ in self._changed()), *parents) if not self._is_idle(each)
+        ]
 
     def restore(self) -> None:
         for generator, state in self._changed():
@@ -98,6 +110,13 @@ class States:
             return upcoming in _next_bytes(generator, reach)
         finally:
             _set_raw_state(generator, present)
+
+
+def _children_of(generator: Any) -> int:
+    """How many generators it has spawned, which is no part of its state."""
+    if type(generator) is not np.random.Generator:
+        return 0
+    return getattr(getattr(generator.bit_generator, "seed_seq", None), "n_children_spawned", 0)
 
 
 def _of_monai() -> list[Any]:

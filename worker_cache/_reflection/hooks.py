@@ -35,9 +35,13 @@ Handler = Callable[[Any, Call], Any]
 #: The id of a place's holder, and its name there.
 Address = tuple[int, str]
 
-#: The handlers of this thread by the id of their function, and their first argument.
-_answering: contextvars.ContextVar[tuple[Mapping[int, Handler], Any]] = contextvars.ContextVar("answering")
-_NOBODY: tuple[Mapping[int, Handler], Any] = ({}, None)
+#: Handlers by the id of their function, and their first argument.
+Answering = tuple[Mapping[int, Handler], Any]
+
+#: This thread's handlers: those that may answer a call themselves, and those that only look on.
+_answering: contextvars.ContextVar[Answering] = contextvars.ContextVar("answering")
+_looking_on: contextvars.ContextVar[Answering] = contextvars.ContextVar("looking on")
+_NOBODY: Answering = ({}, None)
 #: For each place that holds a hook, the ids of the `Hooks` that need it there, and what it held before.
 _users: dict[Address, set[int]] = {}
 _displaced: dict[Address, Any] = {}
@@ -58,9 +62,10 @@ class Hook:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = self.__wrapped__
-        handlers, context = _answering.get(_NOBODY)
-        handler = handlers.get(id(function))
-        return function(*args, **kwargs) if handler is None else handler(context, Call(function, args, kwargs))
+        for handlers, context in (_answering.get(_NOBODY), _looking_on.get(_NOBODY)):
+            if (handler := handlers.get(id(function))) is not None:
+                return handler(context, Call(function, args, kwargs))
+        return function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_bound = instance is not None and hasattr(type(self.__wrapped__), "__get__")
@@ -85,19 +90,21 @@ def unhooked(value: Any) -> Any:
 
 
 class Place(NamedTuple):
-    """Where a function is kept: under a name in a class or a dict, or in a cell of a closure."""
+    """Where a function is kept: under a name in a class or a dict, in a cell of a closure, or in a partial."""
 
     holder: Any
-    name: str = "cell_contents"
+    name: str
 
     def get(self) -> Any:
-        if isinstance(self.holder, types.CellType):
-            return self.holder.cell_contents
+        if isinstance(self.holder, (types.CellType, functools.partial)):
+            return getattr(self.holder, self.name)
         return (vars(self.holder) if isinstance(self.holder, type) else self.holder).get(self.name)
 
     def set(self, value: Any) -> None:
         if isinstance(self.holder, dict):
             self.holder[self.name] = value
+        elif isinstance(partial := self.holder, functools.partial):
+            getattr(partial, "__setstate__")((value, partial.args, partial.keywords, vars(partial)))  # noqa: B009
         else:
             setattr(self.holder, self.name, value)
 
@@ -113,7 +120,9 @@ def _inside(member: Any) -> Any:
 class Hooks:
     """As a context manager, it keeps its hooks in place, which makes many calls of `answering` cheaper."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, only_looks_on: bool = False) -> None:
+        """Hooks that only look on stay at work inside the calls of `answering` and `unanswered` for other hooks."""
+        self._variable = _looking_on if only_looks_on else _answering
         self._handlers: dict[int, Handler] = {}
         self._hooks: dict[Address, tuple[Place, Hook]] = {}
         self._depth, self._is_in_place = 0, False
@@ -170,22 +179,25 @@ class Hooks:
                 _users.pop(address, None)
 
     def answering(self, context: Any, function: Callable[..., T], *arguments: Any) -> T:
-        """Call the function. Meanwhile, this thread's calls of hooked functions go to our handlers and no others."""
+        """Call the function. Meanwhile, this thread's calls of hooked functions go to our handlers."""
         with self:
-            return _with_handlers((self._handlers, context), function, arguments)
+            return _with_handlers(self._variable, (self._handlers, context), function, arguments)
 
 
 def unanswered(function: Callable[..., T], *arguments: Any) -> T:
     """Call the function with no handler answering anything inside it."""
-    return _with_handlers(_NOBODY, function, arguments)
+    return _with_handlers(_answering, _NOBODY, function, arguments)
 
 
 def _with_handlers(
-    answering: tuple[Mapping[int, Handler], Any], function: Callable[..., T], arguments: tuple[Any, ...]
+    variable: contextvars.ContextVar[Answering],
+    answering: Answering,
+    function: Callable[..., T],
+    arguments: tuple[Any, ...],
 ) -> T:
-    outer = _answering.get(_NOBODY)
+    outer = variable.get(_NOBODY)
     try:
-        _answering.set(answering)
+        variable.set(answering)
         return function(*arguments)
     finally:
-        _answering.set(outer)
+        variable.set(outer)

@@ -1,4 +1,7 @@
-"""Every step of albumentations draws a number to compare with its `p`. In a steady step, that draw decides nothing."""
+"""Draws and seeds that decide nothing.
+
+Every step of albumentations draws a number to compare with its `p`, and a pipeline of MONAI always has a generator.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +40,23 @@ def draws_idly(holder: Any) -> bool:
     if origins.installed_base(type(holder)).__name__ in _PIPELINES:
         return holder.p in (0, 1)
     return bool(holder.p == 0) or not (is_random_by_itself(holder) or _own_code_draws(type(holder)))
+
+
+def seeds_idly(holder: Any) -> bool:
+    """Whether a library's object that is making its generator has no use for it, or shows its draws when called."""
+    if origins.is_from(holder, "albumentations"):
+        return any(base.__name__ == "BasicTransform" for base in type(holder).__mro__) or draws_idly(holder)
+    return _is_monais_pipeline(holder) and not _has_a_random_step(holder)
+
+
+def _is_monais_pipeline(value: Any) -> bool:
+    return (type(value).__module__, type(value).__name__) == ("monai.transforms.compose", "Compose")
+
+
+def _has_a_random_step(step: Any) -> bool:
+    if _is_monais_pipeline(step):
+        return any(map(_has_a_random_step, step.transforms))
+    return any(base.__name__ == "Randomizable" for base in type(step).__mro__)
 
 
 def _own_code_draws(cls: type) -> bool:

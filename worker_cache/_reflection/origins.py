@@ -83,9 +83,13 @@ def is_users_package(top: str) -> bool:
 
 def is_users_only_thread() -> bool:
     """Whether every other thread does a library's chores, such as drawing a progress bar or writing a log."""
+    return not users_other_threads()
+
+
+def users_other_threads() -> list[threading.Thread]:
     if threading.active_count() == 1:
-        return True
-    return all(thread is threading.current_thread() or _does_chores(thread) for thread in threading.enumerate())
+        return []
+    return [each for each in threading.enumerate() if each is not threading.current_thread() and not _does_chores(each)]
 
 
 def _does_chores(thread: threading.Thread) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import types
@@ -17,11 +18,13 @@ _WRAPPERS = {Hook, staticmethod}
 
 
 def of_functions(functions: Iterable[Any], dataset: Any) -> dict[int, list[Place]]:
-    """By the id of each function, the globals, attributes and closures that hold it."""
+    """By the id of each function, the globals, attributes, closures and partials that hold it."""
     found: dict[int, list[Place]] = {id(function): [] for function in functions}
     for holder in {id(each): each for each in _holders(dataset)}.values() if found else ():
         if isinstance(holder, types.CellType):
-            members = {Place(holder).name: holder.cell_contents}
+            members = {"cell_contents": holder.cell_contents}
+        elif isinstance(holder, functools.partial):
+            members = {"func": holder.func}
         else:
             members = dict(vars(holder) if isinstance(holder, type) else holder)
         if found.keys().isdisjoint(map(id, members.values())) and _WRAPPERS.isdisjoint(map(type, members.values())):
@@ -40,6 +43,8 @@ def _holders(dataset: Any) -> Iterator[Any]:
             yield value.__globals__
             cells = zip(value.__closure__ or (), origins.closure_values(value), strict=True)
             yield from (cell for cell, contents in cells if contents is not None)
+        elif type(value) is functools.partial:
+            yield value
         elif type(value) is dict:
             yield from [value] if len(value) <= _MOST_ITEMS else []
         elif not released.is_ours(type(value).__module__):

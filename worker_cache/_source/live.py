@@ -17,6 +17,7 @@ from worker_cache._source.readers.known import KnownReaders
 from worker_cache._source.whole import DatasetSource
 from worker_cache._system import files
 from worker_cache._validity.change.watch import OriginalState, State
+from worker_cache._validity.source import Source
 
 #: With no cached call in this many samples, there is nothing to cache.
 _SAMPLES_BEFORE_WARNING = 8
@@ -33,11 +34,10 @@ def manifest_of_files(backend: str) -> Manifest:
 class LiveCalls:
     """Runs the user's code for one sample at a time, and answers the calls in it that can be cached."""
 
-    def __init__(self, cache: Cache, dataset: Any, name: str, stamp: Callable[[Any], int], length: int | None):
-        """`stamp` stands for the source files of the sample at an index."""
-        self._cache, self._name, self._length = cache, name, length
+    def __init__(self, cache: Cache, dataset: Any, source: Source, length: int | None) -> None:
+        self._cache, self._name, self._length = cache, source.name, length
         only, fingerprint = cache.options.only, cache.options.fingerprint
-        self._calls = NamedCalls(only, dataset, fingerprint, stamp) if only else KnownReaders(dataset)
+        self._calls = NamedCalls(only, dataset, fingerprint, source) if only else KnownReaders(dataset)
         self.hooks = self._calls.hooks
         self._figures = Figures(cache.shared)
         #: How many samples in a row this process has read with no cached call.
@@ -97,7 +97,7 @@ class LiveCalls:
         evidence = self._cache.shared.facts.random_code.get(self._name)
         why = "runs" if evidence is None else f"{evidence}, so it runs"
         message = (
-            f"{self._name} {why} on every read, and {self._calls.absence}. Nothing is cached. "
+            f"{self._name} {why} on every read, and {self._calls.absence}. Nothing is cached by this wrapper. "
             'Name its slow, repeatable call with only=, as in only="load_video".'
         )
         if self._name.endswith("__iter__"):
@@ -125,7 +125,7 @@ class LiveSource(DatasetSource):
 
     def __init__(self, cache: Cache, dataset: Any, files: Callable[[Any], Any] | None) -> None:
         super().__init__(dataset, files, None, None)
-        self.calls = LiveCalls(cache, dataset, self.name, self.stamp, self.length)
+        self.calls = LiveCalls(cache, dataset, self, self.length)
 
     def finish(self, stored: None, argument: Any) -> Any:
         if self.drawn and argument in self.drawn:

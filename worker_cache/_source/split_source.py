@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset
 from worker_cache._cache.cache import Cache
 from worker_cache._codec.compare import difference
 from worker_cache._records.disk.manifest import Manifest
-from worker_cache._reflection import generators, origins
+from worker_cache._reflection import generators
 from worker_cache._reflection.copies import shallow_copy
 from worker_cache._reflection.draws import Draws
 from worker_cache._source import steps
@@ -83,7 +83,7 @@ class SplitSource(DatasetSource):
         return self.split.comparable(sample) if sample[0] else sample
 
     def take_back(self, argument: Any, sample: Any, draws: Draws) -> None:
-        if origins.is_users_only_thread():
+        if draws.ran_alone:
             draws.undo()
 
     def decode_many(self, arguments: list[Any]) -> list[Any] | None:

@@ -9,7 +9,6 @@ import msgpack
 
 from worker_cache._records import keys
 from worker_cache._records.stores.protocol import Key
-from worker_cache._reflection import origins
 from worker_cache._reflection.draws import Draws
 from worker_cache._source import image_transforms
 from worker_cache._torch.datasets import length_of
@@ -48,7 +47,7 @@ class DatasetSource(Source):
 
     def take_back(self, argument: Any, sample: Any, draws: Draws) -> None:
         # Decoding it again lets its files be cached, but only the generators can be put back, and only our own draws.
-        if self.watch.keeps_state() or not origins.is_users_only_thread():
+        if self.watch.keeps_state() or not draws.ran_alone:
             self.drawn[argument] = sample
         else:
             draws.undo()

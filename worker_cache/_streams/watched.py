@@ -33,6 +33,8 @@ class WatchedStream(Iterator[Any]):
         #: Samples that a check has taken, and that come next.
         self.put_back: collections.deque[Any] = collections.deque()
         self.has_drawn = False
+        #: Those inside the running stream. If it has drawn its order, it may have seeded them by that draw.
+        self._own_generators = generators.Held()
         #: If the first sample may have seeded the generators: those, their states after it, and its digest.
         self._seeded: tuple[list[Any], generators.States, object] | None = None
 
@@ -41,12 +43,14 @@ class WatchedStream(Iterator[Any]):
             return self.put_back.popleft()
         if self._cache.is_random(self._source):
             return next(self._samples)
-        draws = Draws(self._source.watch)
+        draws = Draws(self._source.watch, self._own_generators.that_tell())
         sample = draws.during(next, self._samples)
         is_order = self._shuffles and (self._position == 0 or sample is END)
         self.has_drawn |= draws.drew
         if draws.drew and not is_order:
             self._judge(draws, sample)
+        if draws.drew and is_order:
+            self._own_generators.add_hidden_in([self._samples])
         self._position += 1
         return sample
 

@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import os
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -137,3 +138,12 @@ def usable_cpus() -> int:
             if quota > 0:
                 count = min(count, math.ceil(quota / period))
     return count
+
+
+def processor_time_of_thread(native_id: int) -> int | None:
+    """In nanoseconds, or None if the thread has ended."""
+    try:
+        # This is how Linux numbers a thread's clock. Asking pthreads for it would crash once the thread has ended.
+        return time.clock_gettime_ns(~native_id << 3 | 6)
+    except OSError:
+        return None

@@ -28,9 +28,7 @@ T = TypeVar("T")
 CHECK_BUDGET = 16
 
 DRAWS = "draws random numbers"
-_NOT_CACHED = (
-    "{name} {evidence}, so it is not cached. Keep only the repeatable work in it, and do the random work on its result."
-)
+_NOT_CACHED = "{name} {evidence}, so it is not cached. Keep only the repeatable work in it, and do the rest outside it."
 _FROZEN = (
     "{name} {evidence}, and this read-only cache repeats one draw in every epoch. "
     "For new draws, leave out read_only=True. To keep this one without a warning, pass freeze_random=True."
@@ -110,6 +108,8 @@ class Decoder:
         is_repeatable = True
         if self._location.serves_frozen_draws():
             self._freeze(source, fresh)
+        elif self.must_not_cache(source):
+            pass  # that has been found out meanwhile
         elif fresh.drew or fresh.draws.made_a_generator:
             # A private copy, because a second decode may reuse the memory of the first.
             draws, fresh = fresh.draws, self._through_codec(fresh)
@@ -147,10 +147,7 @@ class Decoder:
         if (draws.moved and not may_be_seeded) or self.checks_left() <= 0:
             self.note_random(source)
             return False
-        is_repeatable = self._repeat(source, argument, fresh)
-        with self._shared.editing() as facts:
-            facts.seeds_from_index |= is_repeatable
-        return is_repeatable
+        return self._repeat(source, argument, fresh)
 
     def misses(self, source: Source, arguments: list[Any]) -> list[Fresh]:
         """Decode a batch. The result is empty if its samples have to be decoded singly. Raises GoesLive."""
@@ -259,6 +256,9 @@ class Decoder:
             self.note_random(source)
         elif varying:
             self.note_random(source, f"gave two different results for one sample (in {varying[0]})")
+        elif first.drew or (first.draws is not None and first.draws.made_a_generator):
+            with self._shared.editing() as facts:
+                facts.seeds_from_index = True
         return draws or bool(varying)
 
     def note_random(self, source: Source, evidence: str = DRAWS) -> None:

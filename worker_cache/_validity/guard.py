@@ -132,6 +132,8 @@ class Guard:
         if verdict is Verdict.REJECTED and self._location.folder(state.changes) is not folder:
             return self._assess(source, state, must_settle)  # another process has just moved the run
         self._decoder.heed_mark(source, folder)
+        if not has_own_folder and facts.seeds_from_index and source.can_go_live:
+            self._decoder.note_random(source, "seeds its draws from state that changes")
         situation = Situation(
             is_changed=bool(state.changes),
             has_own_folder=has_own_folder,
@@ -163,7 +165,8 @@ class Guard:
     def _warn_changed(self, state: State, evidence: str) -> None:
         message = (
             f"The dataset was changed after it was wrapped ({state.names}), {evidence}. Reads are uncached while "
-            "that lasts. Move the step that changes to transform=, or wrap the dataset again after each change."
+            "that lasts. Move the step that changes to transform=, name the slow call with only=, or wrap the "
+            "dataset again after each change."
         )
         self._shared.warn("changed", StaleCacheWarning, message)
 

@@ -71,15 +71,21 @@ class FunctionCalls:
 
     def keyed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[CallSource, bytes]:
         """The call's source, and all that tells it from the function's other calls. Raises TypeError."""
-        calls = self._calls
-        if self._key is not None:
-            named = {"key": self._key(*args, **kwargs), **calls.instance_value(args, kwargs)}
-        else:
-            named = calls.values_in(args, kwargs)
-        arguments = b"".join(self._bytes(name, value) for name, value in named.items())
-        bound_to = self.function.__self__ if inspect.ismethod(self.function) else None
-        source = self._source_for(calls.instance_in(args, kwargs) if calls.is_method else bound_to, arguments)
+        arguments = self.bytes_of_arguments(args, kwargs)
+        source = self._source_for(self.instance_in(args, kwargs), arguments)
         return source, source.state + arguments
+
+    def bytes_of_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        if self._key is not None:
+            named = {"key": self._key(*args, **kwargs), **self._calls.instance_value(args, kwargs)}
+        else:
+            named = self._calls.values_in(args, kwargs)
+        return b"".join(self._bytes(name, value) for name, value in named.items())
+
+    def instance_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        if self._calls.is_method:
+            return self._calls.instance_in(args, kwargs)
+        return self.function.__self__ if inspect.ismethod(self.function) else None
 
     def _bytes(self, name: str, value: Any) -> bytes:
         try:

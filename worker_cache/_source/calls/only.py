@@ -7,18 +7,18 @@ import functools
 import inspect
 import pkgutil
 import types
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from worker_cache._errors import CacheWarning
 from worker_cache._records import keys
-from worker_cache._reflection import hooks, origins, places
+from worker_cache._reflection import bytecode, hooks, origins, places
 from worker_cache._reflection.hooks import Call, Hooks, Place
 from worker_cache._source.calls.encoded import Declined
 from worker_cache._source.calls.function import CallSource, FunctionCalls, digest_of, name_of, unbound
 from worker_cache._source.calls.sample_read import SampleRead, Work, WorkSource
 from worker_cache._torch import datasets
 from worker_cache._validity.identity.parts import function_parts, value_parts
+from worker_cache._validity.source import Source
 
 _FORMS = 'a name such as "load_image" or "reader.frame", a function, a method of a class, or a list of those'
 
@@ -137,12 +137,12 @@ class _Calls(FunctionCalls):
 
 
 class NamedCalls:
-    def __init__(self, only: tuple[Any, ...], dataset: Any, fingerprint: str | None, stamp: Callable[[Any], int]):
-        """`stamp` stands for the source files of the sample at an index."""
+    def __init__(self, only: tuple[Any, ...], dataset: Any, fingerprint: str | None, source: Source) -> None:
+        """`source` is the dataset's."""
         self.hooks = Hooks()
         self.description = describe(only)
         self.absence = f"it makes no call of {self.description} that can be cached"
-        self._dataset, self._fingerprint, self._stamp = dataset, fingerprint, stamp
+        self._dataset, self._fingerprint, self._source = dataset, fingerprint, source
         self._absent = only
         #: By the id of each function, its calls and the digest of its code.
         self._calls: dict[int, tuple[_Calls, bytes]] = {}
@@ -168,8 +168,8 @@ class NamedCalls:
                 objections.append(error)
                 raise Declined from None
             assert isinstance(source, WorkSource)
-            run = functools.partial(hooks.unanswered, call)
-            work = Work(keys.named_key(code + arguments), run, self._stamp(read.index), is_unbounded=True)
+            run = functools.partial(self._run, calls, source, read, call, arguments)
+            work = Work(keys.named_key(code + arguments), run, self._source.stamp(read.index), is_unbounded=True)
             return read.answer(source, work, read.figures.site(calls.name))
 
         # This raises first if the call itself is at fault.
@@ -179,6 +179,24 @@ class NamedCalls:
             message = f"only= {reason}. Name a call that takes paths, numbers or strings."
             read.cache.warn(f"unkeyed {calls.name}", CacheWarning, message)
         return result
+
+    def _run(self, calls: _Calls, source: CallSource, read: SampleRead, call: Call, key: bytes) -> Any:
+        """Make the call. If it leaves anything behind that the dataset may go on with, a hit could not stand for it."""
+        state = origins.own_dict(calls.instance_in(call.args, call.kwargs))
+        before = dict(state)
+        result = call()
+        if source.name in read.cache.shared.facts.random_code:
+            return result
+        written = {name for name, value in state.items() if before.get(name, state) is not value}
+        if written := written and written & self._names_read_outside(source):
+            read.cache.decoder.note_random(source, f"sets `{min(written)}`, which the dataset reads")
+        elif not key.endswith(calls.bytes_of_arguments(call.args, call.kwargs)):
+            read.cache.decoder.note_random(source, "changes one of its arguments")
+        return result
+
+    def _names_read_outside(self, source: CallSource) -> set[str]:
+        outside = set(self._source.watch.code.own_functions) - set(source.watch.code.own_functions)
+        return {name for each in outside for name in bytecode.summarize(each.__code__).names}
 
     def _first_call(self, target: _Target) -> tuple[_Calls, bytes]:
         function, is_fingerprinted = target.function, self._fingerprint is not None

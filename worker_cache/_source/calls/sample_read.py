@@ -14,6 +14,7 @@ from worker_cache._cache.reader import look_up
 from worker_cache._cache.windows import Windows
 from worker_cache._errors import CacheWarning
 from worker_cache._records.stores.protocol import MAX_RECORD, Key
+from worker_cache._reflection.hooks import unanswered
 from worker_cache._source.calls.encoded import Declined
 from worker_cache._source.calls.figures import Figures, Site
 from worker_cache._validity.source import Source
@@ -133,7 +134,7 @@ class SampleRead:
 
     def _entry(self, source: WorkSource, work: Work, site: Site) -> Entry:
         if self._purpose is Purpose.ESTIMATING:
-            result = source.decode(work)
+            result = unanswered(source.decode, work)
             self.sizes[work.key] = self.cache.size_of_entry(work.key, result)
             return Entry(None, result, is_decoded=True)
         entry = look_up(self.cache, source, work.key, work, self.windows)

@@ -33,10 +33,12 @@ def _unscaled(decoding: Decoding) -> Any:
 
 
 def _size_of_window(shape: tuple[int, ...], slicer: Any) -> int:
-    """Only slices of integers and indices are taken, because nibabel treats the rest in a way of its own."""
+    """Only indices and forward slices are taken, because nibabel treats the rest in a way of its own."""
     for each in slicer if type(slicer) is tuple else (slicer,):
         bounds = (each.start, each.stop, each.step) if type(each) is slice else (each,)
         if each is not Ellipsis and not all(_is_plain(bound) for bound in bounds):
+            raise Declined
+        if type(each) is slice and each.step is not None and each.step < 0:
             raise Declined
     try:
         size = np.broadcast_to(0, shape)[slicer].size

@@ -313,6 +313,7 @@ class Snapshot:
     def _table(self, item: _Value, first_rows: list[Any]) -> None:
         self._table_sources.append(item)
         self._opaque.append(first_rows)
+        self.generators.are_too_many |= item.role is Role.READ and isinstance(first_rows[0], generators.GENERATOR_TYPES)
         # The types of a few rows show a change such as from 1 to 1.0, which comparing them would miss.
         self._note(item, [type(row).__qualname__ for row in first_rows])
         if type(item.value) is list:
