@@ -151,7 +151,14 @@ def given_a_seed_later(index):
     return generator.random()
 
 
+def seeded_in_a_fork(index):
+    with torch.random.fork_rng():
+        torch.manual_seed(index)
+        return torch.rand(1)
+
+
 STEADY = {
+    "in a fork": seeded_in_a_fork,
     "global generators": seeded,
     "one seed for all": lambda index: (torch.manual_seed(0), torch.rand(3))[1],
     "its own": lambda index: (np.random.default_rng(index).random(), random.Random(index).random()),
@@ -252,7 +259,13 @@ def from_the_clock(index):
     return np.random.default_rng(seed + index).random()
 
 
+def forked(index):
+    with torch.random.fork_rng():
+        return torch.rand(1) > 2
+
+
 UNSEEN = {
+    "a generator that is put back": forked,
     "the clock": from_the_clock,
     "the process": lambda index: random.seed(os.getpid() + index) or 0,
     "no seed": lambda index: index > 99 and random.seed(),

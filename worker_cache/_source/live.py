@@ -21,7 +21,8 @@ from worker_cache._validity.source import Source
 
 #: With no cached call in this many samples, there is nothing to cache.
 _SAMPLES_BEFORE_WARNING = 8
-_IDLE_SAMPLES = 64
+#: After so many samples in a row with no cached call, only one in so many is looked at.
+_IDLE_SAMPLES, _SAMPLES_BETWEEN_LOOKS = 64, 256
 #: Below this share of a dataset's time, caching its decoding makes little difference.
 _SMALL_SHARE = 0.25
 
@@ -52,7 +53,7 @@ class LiveCalls:
     def read(self, index: Any, decode: Callable[[Any], Any], argument: Any) -> Any:
         """One sample for training. `index` is whatever is the same each time that this sample is read."""
         self._cache.require_open()
-        if self.is_resting and self._idle_samples % _IDLE_SAMPLES:
+        if self.is_resting and self._idle_samples % _SAMPLES_BETWEEN_LOOKS:
             self._idle_samples += 1
             return decode(argument)
         return self._run(self._begin(index, Purpose.TRAINING), decode, argument)

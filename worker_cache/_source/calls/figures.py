@@ -14,9 +14,9 @@ from worker_cache._records.shared_state import SharedState
 _SITES, _WORDS = 1023, 8
 _ROWS_SIZE, _MARKS_SIZE = (_SITES + 1) * _WORDS * 8, 16 << 20
 _SAMPLES, _CALLS, _SAMPLE_TIME, _CALL_TIME, _DECODE_TIME = range(5)
-_HITS, _SLOW_HITS, _REVISITS, _NEW_ON_REVISITS = range(4)
-#: A site is judged after this many calls.
-_ENOUGH_HITS, _ENOUGH_NEW = 64, 24
+_HITS, _SLOW_HITS, _VERY_SLOW_HITS, _REVISITS, _NEW_ON_REVISITS = range(5)
+#: A site is judged after this many calls. A close race takes longer to call.
+_ENOUGH_VERY_SLOW_HITS, _ENOUGH_SLOW_HITS, _ENOUGH_NEW = 64, 512, 24
 
 
 class Site:
@@ -25,9 +25,10 @@ class Site:
     def __init__(self, words: memoryview, name: str) -> None:
         self._words, self.name = words, name
 
-    def note_hit(self, *, is_slower: bool) -> None:
+    def note_hit(self, time: int, decode_time: int) -> None:
         self._words[_HITS] += 1
-        self._words[_SLOW_HITS] += is_slower
+        self._words[_SLOW_HITS] += time > decode_time
+        self._words[_VERY_SLOW_HITS] += time > 4 * decode_time
 
     def note_revisit(self, *, is_new: bool) -> None:
         """A call for a sample that has been read before."""
@@ -37,8 +38,8 @@ class Site:
     @property
     def has_slow_hits(self) -> bool:
         """Whether most hits took longer than their decodes. A vote, because one pause would outweigh a sum."""
-        hits = self._words[_HITS]
-        return hits >= _ENOUGH_HITS and self._words[_SLOW_HITS] > 0.75 * hits
+        most, slow, very_slow = 0.75 * self._words[_HITS], self._words[_SLOW_HITS], self._words[_VERY_SLOW_HITS]
+        return slow >= max(most, _ENOUGH_SLOW_HITS) or very_slow >= max(most, _ENOUGH_VERY_SLOW_HITS)
 
     @property
     def has_keys_that_do_not_recur(self) -> bool:

@@ -168,8 +168,17 @@ class NamedCalls:
                 objections.append(error)
                 raise Declined from None
             assert isinstance(source, WorkSource)
-            run = functools.partial(self._run, calls, source, read, call, arguments)
-            work = Work(keys.named_key(code + arguments), run, self._source.stamp(read.index), is_unbounded=True)
+            state = origins.own_dict(calls.instance_in(call.args, call.kwargs))
+            before = dict(state)
+
+            def checked(result: Any) -> Any:
+                written = {name for name, value in state.items() if before.get(name, state) is not value}
+                if (evidence := self._side_effect(calls, source, call, written, arguments)) is not None:
+                    read.cache.decoder.note_random(source, evidence)
+                return result
+
+            key, stamp = keys.named_key(code + arguments), self._source.stamp(read.index)
+            work = Work(key, call, stamp, is_unbounded=True, pack=checked)
             return read.answer(source, work, read.figures.site(calls.name))
 
         # This raises first if the call itself is at fault.
@@ -180,19 +189,12 @@ class NamedCalls:
             read.cache.warn(f"unkeyed {calls.name}", CacheWarning, message)
         return result
 
-    def _run(self, calls: _Calls, source: CallSource, read: SampleRead, call: Call, key: bytes) -> Any:
-        """Make the call. If it leaves anything behind that the dataset may go on with, a hit could not stand for it."""
-        state = origins.own_dict(calls.instance_in(call.args, call.kwargs))
-        before = dict(state)
-        result = call()
-        if source.name in read.cache.shared.facts.random_code:
-            return result
-        written = {name for name, value in state.items() if before.get(name, state) is not value}
-        if written := written and written & self._names_read_outside(source):
-            read.cache.decoder.note_random(source, f"sets `{min(written)}`, which the dataset reads")
-        elif not key.endswith(calls.bytes_of_arguments(call.args, call.kwargs)):
-            read.cache.decoder.note_random(source, "changes one of its arguments")
-        return result
+    def _side_effect(self, calls: _Calls, source: CallSource, call: Call, written: set[str], key: bytes) -> str | None:
+        """What a call has left behind that the dataset may go on with, so that a hit could not stand for it."""
+        if written and (names := written & self._names_read_outside(source)):
+            return f"sets `{min(names)}`, which the dataset reads"
+        is_same = key.endswith(calls.bytes_of_arguments(call.args, call.kwargs))
+        return None if is_same else "changes one of its arguments"
 
     def _names_read_outside(self, source: CallSource) -> set[str]:
         outside = set(self._source.watch.code.own_functions) - set(source.watch.code.own_functions)

@@ -113,7 +113,7 @@ class SampleRead:
             self._answered = None
             self.figures.note_call(spent, decode_time)
             if is_hit and self._purpose is Purpose.TRAINING:
-                site.note_hit(is_slower=spent > decode_time)
+                site.note_hit(spent, decode_time)
 
     def answer(self, source: WorkSource, work: Work, site: Site) -> Any:
         """The work's result, from the cache if it can be. Raises Declined if that is no better than the library's."""
@@ -123,7 +123,7 @@ class SampleRead:
         try:
             entry = self._entry(source, work, site)
         except NotKept as outcome:
-            site.note_hit(is_slower=True)
+            site.note_hit(1, 0)  # it has gained nothing
             return outcome.args[0]
         stored_time = 0 if entry.record is None else int.from_bytes(entry.record.label, "little")
         decode_time = (work.nanoseconds if entry.is_decoded else stored_time) * work.share
