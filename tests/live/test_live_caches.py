@@ -5,6 +5,7 @@ import io
 import json
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import albumentations as A
 import cv2
@@ -16,7 +17,7 @@ import soundfile
 import torch
 from cv2 import imread
 from PIL import Image
-from support import LOADERS, QUICK_START_METHODS, Made, assert_same, cache_warnings, filled, python, seeded_epochs
+from support import LOADERS, QUICK_START_METHODS, Made, assert_same, cache_warnings, filled, flip, python, seeded_epochs
 from torch.utils.data import ConcatDataset, Subset
 from torchvision.transforms import v2
 
@@ -31,6 +32,7 @@ from worker_cache import (
     cached,
 )
 from worker_cache._cli.main import main
+from worker_cache._reflection.hooks import Hook
 from worker_cache._system import mappings
 
 SIDE, COUNT = 200, 12
@@ -106,6 +108,25 @@ def test_a_window_that_cannot_be_stored_is_left_to_the_library(tmp_path, monkeyp
     with pytest.warns(CacheFullWarning):
         list(dataset[:])
     assert set(lengths) == {100}
+
+
+def test_damage_and_a_clear_cost_only_decodes(paths, backend):
+    dataset = filled(Crops(paths), backend=backend)
+    want, (data,) = seeded_epochs(Crops(paths)), dataset.path.glob("data*")
+    flip(data, data.read_bytes().index(Crops(paths).load(3).tobytes()))
+    with pytest.warns(StaleCacheWarning, match="damaged"):
+        assert_same(seeded_epochs(dataset), want)
+    assert dataset.stats().misses == 1
+    assert main(["clear", str(dataset.path), "--yes"]) == 0
+    assert_same(seeded_epochs(dataset), want)
+    assert dataset.stats().entries == COUNT
+
+
+def test_threads_share_a_live_dataset(paths):
+    dataset = CachedDataset(Made(lambda index: imread(paths[index % COUNT]) + random.randrange(1), 10 * COUNT))
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(dataset.__getitem__, range(len(dataset)))), list(map(imread, paths)) * 10)
+    assert dataset.stats().entries == COUNT and not isinstance(imread, Hook)
 
 
 def test_read_only_and_closed(paths, cache_dir):
