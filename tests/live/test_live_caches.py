@@ -4,6 +4,7 @@ import functools
 import io
 import json
 import random
+import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -140,10 +141,18 @@ def test_read_only_and_closed(paths, cache_dir):
 
 def test_the_command(paths, tmp_path, cache_dir, capsys):
     source = f"""
-        from test_live_caches import Crops, CachedDataset
-        make = lambda: CachedDataset(Crops({paths!r}), {str(cache_dir)!r})
+        import random, cv2, worker_cache
+
+        class Rows:
+            def __len__(self):
+                return {COUNT}
+            def __getitem__(self, index):
+                return cv2.imread({paths!r}[index])[random.randrange(9)]
+
+        def make():
+            return worker_cache.CachedDataset(Rows(), {str(cache_dir)!r})
     """
-    (tmp_path / "live_factory.py").write_text("\n".join(line.strip() for line in source.splitlines()))
+    (tmp_path / "live_factory.py").write_text(textwrap.dedent(source))
     assert main(["warm", f"{tmp_path}/live_factory.py:make", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["entries"] == COUNT
     assert [main([command, str(cache_dir)]) for command in ("ls", "info", "verify")] == [0] * 3

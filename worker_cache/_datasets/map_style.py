@@ -173,12 +173,6 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         else:
             super().__setattr__(name, value)
 
-    def __len__(self) -> int:
-        # Under torch's loader, this is all that the trainer's process sees of an epoch.
-        if "_cache" in vars(self) and self._cache.is_random(self._source):
-            self._catch_up()
-        return super().__len__()
-
     def __repr__(self) -> str:
         view, parts = self.__cache_view__(), [super().__repr__().removesuffix(")")]
         if self._options.fuse:

@@ -153,6 +153,9 @@ class Wrapper:
             delattr(self.dataset, name)
 
     def __len__(self) -> int:
+        # Under torch's loader, this is all that the trainer's process sees of an epoch.
+        if "_source" in vars(self) and self._cache.is_random(self._source):
+            self._catch_up()
         return len(self.dataset)
 
     def __bool__(self) -> bool:
