@@ -316,6 +316,19 @@ def test_a_sample_that_breaks_the_split_later_is_right_and_not_stored(photos):
     assert len(found) == 1 and "sample 7" in str(found[0])
 
 
+class RarelyDrawsAndScales(Own):
+    def __getitem__(self, index):
+        factor = torch.rand(()) if index == 7 else None
+        pixels = self.augment(Image.open(self.paths[index]))
+        return pixels if factor is None else pixels * factor
+
+
+def test_such_a_sample_draws_in_its_turn_within_a_batch(photos):
+    dataset = CachedDataset(RarelyDrawsAndScales(photos, classic()))
+    with cache_warnings():
+        assert_same(seeded_epochs(dataset, DataLoader), seeded_epochs(dataset.dataset))
+
+
 @pytest.mark.filterwarnings("ignore::worker_cache.StaleCacheWarning")
 @pytest.mark.parametrize("options", [{}, {"fingerprint": "v1"}])
 def test_a_frozen_and_a_split_cache_never_mix(photos, cache_dir, options):

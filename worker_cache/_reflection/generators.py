@@ -75,23 +75,22 @@ class States:
     """The global generators of Python, NumPy, torch and MONAI, and any others that are given."""
 
     def __init__(self, others: Iterable[Any] = ()) -> None:
-        usable = (each for each in others if not isinstance(each, random.SystemRandom))
+        usable = [each for each in others if not isinstance(each, random.SystemRandom)]
         self._is_idle = others.is_idle if isinstance(others, Held) else lambda _: False
         self._states = {id(each): (each, _raw_state(each)) for each in (*GLOBAL.values(), *_of_monai(), *usable)}
-        self._children = {key: _children_of(each) for key, (each, _) in self._states.items()}
+        self._children = {each: _children_of(each) for each in usable if type(each) is np.random.Generator}
 
     def add(self, generator: Any) -> None:
         """One more, from its present state on, unless it is known."""
         if id(generator) not in self._states and not isinstance(generator, random.SystemRandom):
             self._states[id(generator)] = generator, _raw_state(generator)
-            self._children[id(generator)] = _children_of(generator)
 
     def _changed(self) -> list[tuple[Any, Any]]:
         return [(each, state) for each, state in self._states.values() if not _is_same(_raw_state(each), state)]
 
     def moved(self) -> list[Any]:
         """The generators that have been seeded or drawn from, other than idly."""
-        parents = [each for key, (each, _) in self._states.items() if _children_of(each) != self._children[key]]
+        parents = [each for each, children in self._children.items() if _children_of(each) != children]
         return [
             each for each in (*(generator for generator, _ in self._changed()), *parents) if not self._is_idle(each)
         ]
@@ -114,8 +113,6 @@ class States:
 
 def _children_of(generator: Any) -> int:
     """How many generators it has spawned, which is no part of its state."""
-    if type(generator) is not np.random.Generator:
-        return 0
     return getattr(getattr(generator.bit_generator, "seed_seq", None), "n_children_spawned", 0)
 
 

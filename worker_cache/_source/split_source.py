@@ -72,12 +72,13 @@ class SplitSource(DatasetSource):
             objections.append(objection)
             return sample
 
-        before = generators.States(self.watch.generators)
         try:
             return self.split.decode(run), objections[0]
         except Unsplittable as refusal:
-            before.restore()
             return UNSPLIT, f"{refusal} for this sample, so such samples are served but not stored."
+
+    def is_put_off(self, sample: Any) -> bool:
+        return sample is UNSPLIT
 
     def comparable(self, sample: Any) -> Any:
         return self.split.comparable(sample) if sample[0] else sample

@@ -100,11 +100,13 @@ class Decoder:
         start = time.monotonic()
         fresh = self._observed(source, argument)
         is_quick = time.monotonic() - start < _TOO_SLOW_TO_REPEAT
+        assert fresh.draws is not None
         if fresh.objection is not None:
+            if source.is_put_off(fresh.sample):
+                source.take_back(argument, fresh.sample, fresh.draws)
             message = f"{source.describe(argument)}: {source.name} {fresh.objection}"
             self._shared.warn("fallback", CacheWarning, message)
             return fresh.sample, False
-        assert fresh.draws is not None
         is_repeatable = True
         if self._location.serves_frozen_draws():
             self._freeze(source, fresh)

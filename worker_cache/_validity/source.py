@@ -62,6 +62,10 @@ class Source:
         """A decoded or stored sample, in a form that is the same whenever the samples are."""
         return sample
 
+    def is_put_off(self, sample: Any) -> bool:
+        """Whether this only stands for a sample that will be decoded again when its turn comes."""
+        return False
+
     def take_back(self, argument: Any, sample: Any, draws: Draws) -> None:
         """This decode has drawn, so its read is about to be repeated live. That must not show in the result."""
         raise NotImplementedError
