@@ -101,7 +101,7 @@ class LiveCalls:
             f"{self._name} {why} on every read, and {self._calls.absence}. Nothing is cached by this wrapper. "
             'Name its slow, repeatable call with only=, as in only="load_video".'
         )
-        if self._name.endswith("__iter__"):
+        if self._name.endswith("__iter__") and evidence is not None:
             message += " If the stream draws only its order, pass shuffle=True."
         self._cache.warn("nothing to cache", CacheWarning, message)
 
