@@ -387,3 +387,29 @@ def test_a_file_that_the_dataset_writes_itself_is_not_stored(tmp_path):
 
     dataset = live(read)
     assert all(dataset[0] for _ in range(50)) and dataset.stats().entries == 0
+
+
+@pytest.mark.parametrize("change", ["rename", "chdir"])
+def test_a_sound_that_is_kept_open_is_not_taken_for_the_file_that_now_has_its_name(change, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("other")
+    soundfile.write("a.flac", np.full(8000, 0.25), 8000)
+    soundfile.write("other/a.flac", np.full(8000, 0.5), 8000)
+    with soundfile.SoundFile("a.flac") as file:
+        dataset = live(lambda index: file.read(2000))
+        if change == "rename":
+            os.replace("other/a.flac", "a.flac")
+        else:
+            monkeypatch.chdir("other")
+        time.sleep(0.1)  # a file that has only just changed is never cached
+        assert_same(dataset[0], np.full(2000, 0.25))
+
+
+def test_a_sound_that_is_opened_for_the_sample_is_cached(tmp_path):
+    soundfile.write(tmp_path / "a.flac", np.full(8000, 0.25), 8000)
+    time.sleep(0.1)
+    dataset = live(lambda index: soundfile.SoundFile(tmp_path / "a.flac").read(2000))
+    assert_same(dataset[0], np.full(2000, 0.25))
+    hits = dataset.stats().hits
+    assert_same(dataset[0], np.full(2000, 0.25))
+    assert dataset.stats().hits == hits + 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from worker_cache._records.stores.protocol import MAX_RECORD, Key
 from worker_cache._reflection.hooks import unanswered
 from worker_cache._source.calls.encoded import Declined
 from worker_cache._source.calls.figures import Figures, Site
+from worker_cache._system.lazy import lazy
 from worker_cache._validity.source import Source
 
 _GROWS = (
@@ -94,6 +96,11 @@ class SampleRead:
         self.sizes: dict[Key, float] = {}
         #: Of the call that is being handled: its site, how long it takes to decode, and whether it was a hit.
         self._answered: tuple[Site, int, bool] | None = None
+
+    @lazy
+    def opened(self) -> weakref.WeakValueDictionary[int, Any]:
+        """By their ids, the handles opened during this read. Dropping one must still close it."""
+        return weakref.WeakValueDictionary()
 
     def handle(self, serve: Callable[[], Any], call: Callable[[], Any]) -> Any:
         """What `serve` gives by way of `answer`, or else what the library's own `call` does."""

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import msgpack
@@ -57,6 +57,10 @@ class Decoding:
 
     def __init__(self, read: SampleRead, call: Call, source: ReaderSource) -> None:
         self._read, self.call, self._source = read, call, source
+
+    @property
+    def opened(self) -> MutableMapping[int, Any]:
+        return self._read.opened
 
     def arguments(self, /, **defaults: Any) -> tuple[Any, ...]:
         """The values of these parameters, which are the reader's first. A call that has others is declined."""

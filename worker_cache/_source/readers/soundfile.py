@@ -61,6 +61,12 @@ def _read(decoding: Decoding) -> Any:
     return _cut(decoding, encoded, encoded.name, cut, dtype, always_2d), header.rate
 
 
+def _open(decoding: Decoding) -> Any:
+    sound = decoding.call.args[0]
+    decoding.opened[id(sound)] = sound
+    raise Declined
+
+
 def _read_from_open_file(decoding: Decoding) -> Any:
     sound, frames, dtype, always_2d, fill_value, out = decoding.arguments(
         self=None, frames=-1, dtype="float64", always_2d=False, fill_value=None, out=None
@@ -69,6 +75,9 @@ def _read_from_open_file(decoding: Decoding) -> Any:
     if not is_plain or sound.closed or sound.mode not in ("r", "rb") or sound.format != "FLAC":
         raise Declined
     is_buffer = type(sound.name) is io.BytesIO
+    # libsndfile hides its descriptor, and the name of a file that was opened earlier may lead to another by now.
+    if not is_buffer and id(sound) not in decoding.opened:
+        raise Declined
     encoded = Encoded.in_stream(sound.name) if is_buffer else Encoded.at(sound.name)
     header = _Flac.of(encoded)
     if (header.rate, header.channels, header.frames) != (sound.samplerate, sound.channels, sound.frames):
@@ -106,4 +115,8 @@ def _converted(samples: Any, dtype: np.dtype[Any]) -> Any:
     return samples.astype(dtype) << shift if shift >= 0 else (samples >> -shift).astype(dtype)
 
 
-LIBRARY = Library("soundfile", {"read": _read, "SoundFile.read": _read_from_open_file}, encoders=("SoundFile.write",))
+LIBRARY = Library(
+    "soundfile",
+    {"read": _read, "SoundFile.__init__": _open, "SoundFile.read": _read_from_open_file},
+    encoders=("SoundFile.write",),
+)
