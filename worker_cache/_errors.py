@@ -25,6 +25,10 @@ class LoaderError(CacheError, RuntimeError):
     """Workers cannot start or deliver. It is a RuntimeError too, as these failures are under torch's loader."""
 
 
+class SharedKeyError(CacheError, ValueError):
+    """`key=` gives one key to samples that differ."""
+
+
 class DamageError(CacheError):
     """Stored bytes are not what was written."""
 
@@ -38,7 +42,7 @@ class UnreadableError(CacheError):
 
 
 class GoesLive(Exception):
-    """The dataset has turned out to be random. Look at its wrapper again, and repeat the read."""
+    """The dataset has turned out to be random, or to have no keys. Look at its wrapper again, and repeat the read."""
 
 
 for _public in (CacheError, CacheWarning, StaleCacheWarning, FrozenRandomnessWarning, CacheFullWarning):

@@ -265,9 +265,9 @@ def test_clear_while_others_read(backend, cache_dir, tmp_path):
 def test_a_newer_format_is_refused_and_left_untouched(backend, cache_dir):
     with filled(Images(), cache_dir, backend=backend) as dataset:
         manifest = dataset.path / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 2}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 4}))
     before = snapshot(cache_dir)
-    with pytest.raises(CacheError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(CacheError, match=r"format version 4.*Upgrade"):
         CachedDataset(Images(), cache_dir, backend=backend)
     assert snapshot(cache_dir) == before
 
@@ -275,7 +275,7 @@ def test_a_newer_format_is_refused_and_left_untouched(backend, cache_dir):
 def test_a_flipped_version_is_damage_and_costs_no_entry(cache_dir):
     with filled(Images(), cache_dir) as dataset:
         manifest = dataset.path / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 3'))
+    manifest.write_text(manifest.read_text().replace('"format": 2', '"format": 3'))
     with pytest.warns(StaleCacheWarning, match="manifest"):
         assert CachedDataset(Images(), cache_dir).stats().complete
 

@@ -111,7 +111,7 @@ def test_any_index(tmp_path_factory, pattern, repeats):
     for name, content in (("index", pattern * repeats), ("keys", pattern * repeats), ("data", bytes(1000))):
         (folder / name).write_bytes(content)
     store = MmapStore(folder, None)
-    keys = [0, 5, named_key(b""), *store.dense_keys().tolist(), *store.named_keys(), *store.broken_keys()]
+    keys = [0, 5, named_key(b""), *store.dense_keys().tolist(), *store.named_keys().tolist(), *store.broken_keys()]
     for key, raw in zip(keys, store.read(keys), strict=True):
         if raw is not None:
             with pytest.raises(CacheError):

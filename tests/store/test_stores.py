@@ -33,10 +33,10 @@ def test_write_replace_and_remove(open_store):
         assert get(store, key) == b"second"
     store.read([0])[0][:] = b"edited"
     assert get(store, 0) == b"second"
-    assert (store.dense_keys().tolist(), store.named_keys()) == ([0, 1_000_000], [name])
+    assert (store.dense_keys().tolist(), store.named_keys().tolist()) == ([0, 1_000_000], [name])
     store.write(0, b"")
     store.write(name, b"")
-    assert (get(store, 0), store.dense_keys().tolist(), store.named_keys()) == (None, [1_000_000], [])
+    assert (get(store, 0), store.dense_keys().tolist(), store.named_keys().tolist()) == (None, [1_000_000], [])
 
 
 def test_named_keys_need_no_count_in_advance(open_store):
@@ -45,7 +45,7 @@ def test_named_keys_need_no_count_in_advance(open_store):
     for key in keys:
         folder.store.write(key, key * 2)
     assert [bytes(found) for found in folder.store.read(keys)] == [key * 2 for key in keys]
-    assert sorted(folder.store.named_keys()) == sorted(keys)
+    assert sorted(folder.store.named_keys().tolist()) == sorted(keys)
 
 
 def test_growth_by_another_process_needs_no_map_size(open_store, monkeypatch):
@@ -106,6 +106,6 @@ def test_random_concurrent_operations_match_a_dict(open_store):
 
     children = [Child(process, number) for number in range(3)]
     model = {key: value for child in children for key, value in child.result().items() if value}
-    assert {*folder.store.dense_keys().tolist(), *folder.store.named_keys()} == set(model)
+    assert {*folder.store.dense_keys().tolist(), *folder.store.named_keys().tolist()} == set(model)
     assert {key: get(folder.store, key) for key in model} == model
     assert get(open_store(read_only=True).store, next(iter(model)))  # a fresh look passes the structure check

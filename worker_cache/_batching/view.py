@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import Subset
 
 from worker_cache._batching.fused.fusion import Fusion
@@ -16,6 +17,7 @@ from worker_cache._batching.fused.recipes import Draws
 from worker_cache._cache.cache import Cache, Contents
 from worker_cache._cache.reader import Part, read_one
 from worker_cache._records.rows import Member
+from worker_cache._records.sample_keys import are_among
 from worker_cache._records.stores.protocol import Key
 from worker_cache._source.live import LiveSource
 from worker_cache._source.split import Split
@@ -50,7 +52,7 @@ class CacheView:
 
     @property
     def _length(self) -> int | None:
-        return self.cache.location.manifest.length if self.live is None else self.live.length
+        return self.cache.location.length if self.live is None else self.live.length
 
     @property
     def live(self) -> LiveSource | None:
@@ -63,15 +65,24 @@ class CacheView:
 
     @property
     def member(self) -> Member:
-        return Member(self.subsets, self._length)
+        return Member(self.subsets, self._length, self.source.keys, self._on_unkeyed)
+
+    def _on_unkeyed(self, index: Any) -> None:
+        if self.live is None:
+            self.cache.decoder.go_live_without_a_key(self.source, index)
 
     @property
     def part(self) -> Part:
         return Part(self.cache, self.source, None if self.fusion is None else self.fusion.plan_for)
 
     def keyed(self, indices: Iterable[Any]) -> tuple[list[Key], list[Any]]:
-        """For each index, its key in the cache and the argument that decodes it."""
+        """For each index, its key in the cache and the argument that decodes it. Raises GoesLive."""
         return self.member.keyed(indices)
+
+    def settle(self, indices: Iterable[Any] = ()) -> bool:
+        """Make the checks that are due, and say whether the cache may be used. `indices` are among those to be read."""
+        self.source.expect(dict(zip(*self.keyed(indices), strict=True)))
+        return self.cache.settle(self.source)
 
     def reads_singly(self) -> bool:
         """Whether `read_one` may be used. Large and fused samples gain more from the batch maker than it costs."""
@@ -122,25 +133,51 @@ class CacheView:
         """Those of the indices that have no entry."""
         if self.live is not None:
             return indices
-        dense, length = contents.dense, self._length
+        length = self._length
         if not self.subsets and length is not None and isinstance(indices, range) and indices == range(length):
-            absent = np.ones(length, bool)
-            absent[dense[dense < length]] = False
+            absent = ~self._are_stored(contents, length)
             return indices if absent.all() else array.array("q", np.flatnonzero(absent).tobytes())
-        stored = {*dense.tolist(), *contents.named}
+        stored = {*contents.dense.tolist(), *contents.named.tolist()}
         return [index for index, key in zip(indices, self.keyed(indices)[0], strict=True) if key not in stored]
+
+    def _are_stored(self, contents: Contents, length: int) -> NDArray[np.bool_]:
+        if self.source.keys is not None:
+            return are_among(self.source.keys.table, contents.named)
+        stored = np.zeros(length, bool)
+        stored[contents.dense[contents.dense < length]] = True
+        return stored
+
+    def to_decode(self, indices: Sequence[Any]) -> Sequence[Any]:
+        """Those of the indices that have no entry, or one whose source files have changed."""
+        missing = self.missing(indices, self.cache.contents())
+        if len(missing) == len(indices):
+            return missing
+        self.cache.compare_files_anew()
+        outdated = []
+        for start in range(0, len(indices), _INDICES_AT_ONCE):
+            some = indices[start : start + _INDICES_AT_ONCE]
+            outdated += [some[place] for place in sorted(self.cache.outdated(self.keyed(some)[0]))]
+        return [*outdated, *missing] if outdated else missing
 
     def is_complete(self, contents: Contents, length: int) -> bool:
         """This takes time for the entries, and none for a length that they cannot fill."""
+        if not self.subsets and self.source.keys is not None:
+            return length == len(self.source.keys.table) and not self.missing(range(length), contents)
         if not self.subsets and (
             contents.entries < length or (not len(contents.dense) and len(contents.named) >= length)
         ):
             return contents.entries >= length
         if not self.subsets:
             return not self.missing(range(length), contents)
-        stored = {*contents.dense.tolist(), *contents.named}
+        stored = {*contents.dense.tolist(), *contents.named.tolist()}
         parts = (range(start, min(start + _INDICES_AT_ONCE, length)) for start in range(0, length, _INDICES_AT_ONCE))
         return all(stored.issuperset(self.keyed(part)[0]) for part in parts)
+
+    def distinct_samples(self) -> int:
+        indices = self.all_indices()
+        if self.source.keys is None:
+            return len(indices)
+        return len(set(self.keyed(indices)[0])) if self.subsets else self.source.keys.count_distinct() or len(indices)
 
     def all_indices(self) -> range:
         try:

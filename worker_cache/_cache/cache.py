@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from worker_cache._cache.filling import Filler, Request
 from worker_cache._errors import CacheError
+from worker_cache._records import sources
 from worker_cache._records.disk.folder import size_of
 from worker_cache._records.disk.manifest import FILES, Manifest
 from worker_cache._records.fetch import Records
@@ -19,7 +20,7 @@ from worker_cache._records.location import FAULTS, Location
 from worker_cache._records.options import Options
 from worker_cache._records.shared_state import SharedState
 from worker_cache._records.stores import lmdb_store
-from worker_cache._records.stores.protocol import Key
+from worker_cache._records.stores.protocol import NAMED_KEYS, Key
 from worker_cache._validity.decoder import Decoder
 from worker_cache._validity.guard import Guard
 from worker_cache._validity.source import Source
@@ -29,7 +30,7 @@ _INDEX_SLOT_SIZE = 16
 
 class Contents(NamedTuple):
     dense: NDArray[np.int64]
-    named: list[bytes]
+    named: NDArray[np.void]
     #: Bytes on disk.
     size: int
 
@@ -193,7 +194,7 @@ class Cache:
 
     def size_if_stored(self, source: Source, key: Key, argument: Any) -> float:
         """Decode a sample, and return the bytes that it would take. Raises UncacheableError and GoesLive."""
-        return self.size_of_entry(key, self.decoder.miss(source, argument, None)[0])
+        return self.size_of_entry(key, self.decoder.miss(source, argument, None)[0].sample)
 
     def size_of_entry(self, key: Key, sample: Any) -> float:
         size = len(self.filler.pack(key, sample, writer=0)[0])
@@ -205,6 +206,17 @@ class Cache:
             return folder is not None and None not in folder.store.locate(keys)
         return False
 
+    def compare_files_anew(self) -> None:
+        self.location.sources.compared.forget_all()
+
+    def outdated(self, keys: Sequence[Key]) -> list[int]:
+        """The places of those entries whose source files have changed, or of all if the store cannot tell."""
+        folder, own = self.location.folder(), self.location.sources
+        with contextlib.suppress(*FAULTS):  # reading them reports it
+            stored = [] if folder is None else sources.stored_with(folder.store, keys)
+            return sources.outdated([(own, packed) for packed in stored])
+        return list(range(len(keys)))
+
     def contents(self) -> Contents:
         folder = self.location.folder()
         try:
@@ -214,7 +226,7 @@ class Cache:
                 return Contents(*keys, size_of(folder.path))
         except FAULTS as error:
             self.location.report(error)
-        return Contents(np.empty(0, np.int64), [], 0)
+        return Contents(np.empty(0, np.int64), np.empty(0, NAMED_KEYS), 0)
 
     def clear(self) -> None:
         self.location.folder()

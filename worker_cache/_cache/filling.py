@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from worker_cache._codec.deserialize import Planner, deserialize
 from worker_cache._codec.serialize import serialize
 from worker_cache._errors import CacheWarning, DamageError, StaleCacheWarning, UncacheableError, UnreadableError
-from worker_cache._records.disk import record
+from worker_cache._records import sources as source_lists
+from worker_cache._records.disk import record, source_files
 from worker_cache._records.disk.budget import Budget, NoRoom
 from worker_cache._records.disk.folder import Folder, entry_lock
 from worker_cache._records.disk.manifest import FILES
@@ -18,12 +19,17 @@ from worker_cache._records.disk.record import Record
 from worker_cache._records.fetch import read_copies
 from worker_cache._records.location import FAULTS, Location
 from worker_cache._records.stores.protocol import Key
-from worker_cache._validity.decoder import Decoder
+from worker_cache._system.messages import log
+from worker_cache._validity.decoder import Decoder, Fresh
+from worker_cache._validity.files import listening
+from worker_cache._validity.files.noting import Noted
+from worker_cache._validity.files.opened import ChangedInUse
 from worker_cache._validity.guard import Access, Guard
 from worker_cache._validity.source import Source
 
 #: Stands for the sample of a record that this process cannot read.
 UNREADABLE: Any = object()
+_MOST_FILES_REPEATED = 2
 
 
 class Entry(NamedTuple):
@@ -102,7 +108,7 @@ class Filler:
                 for key, stamp, fresh in zip(claimed, stamps, batch, strict=False):
                     belongs = access is not None and self.may_store(access) and fresh.belongs_to(access.state)
                     storing = access if belongs else None
-                    entries[key] = self._keep(request, storing, key, arguments[key], fresh.sample, stamp)
+                    entries[key] = self._keep(request, storing, key, arguments[key], fresh, stamp, len(claimed) > 1)
                     if access is not None and not access.may_read:
                         access = self._guard.access(source)
         return entries
@@ -141,6 +147,7 @@ class Filler:
                 found = found if self._guard.approves(source, access, [key], [argument], [found]) else None
                 access = self._guard.access(source)
             if found is not None and (sample := self.sample_of(found, request.plan_for)) is not UNREADABLE:
+                listening.pass_on(self._location.sources, found.sources)
                 return Entry(found, sample, is_decoded=False), access
             return self._decode(request, access, key, argument, found), access
 
@@ -150,9 +157,13 @@ class Filler:
         if isinstance(found, DamageError):
             self._location.report_damage(f"{found} ({source.describe(argument)})")
             return None
-        if found is None or source.is_current(argument, found.stamp):
-            return found
-        if self._location.manifest.kind != FILES:
+        if found is None:
+            return None
+        if source.is_current(argument, found):
+            if self._location.sources.are_current(found.sources):
+                return found
+            log.info("A source file of %s has changed, so it is decoded again.", source.describe(argument))
+        elif self._location.manifest.kind != FILES:
             what = "has changed" if found.stamp else "was not tracked when it was stored"
             message = f"A source file of {source.describe(argument)} {what}. Such samples are decoded again."
             self._shared.warn("source", StaleCacheWarning, message)
@@ -164,22 +175,38 @@ class Filler:
         source = request.source
         stamp = source.stamp(argument)  # before decoding, so that a change meanwhile is seen later
         access = access if self.may_store(access) else None
-        sample, belongs = self._decoder.miss(source, argument, None if access is None else access.state)
+        fresh, belongs = self._decoder.miss(source, argument, None if access is None else access.state)
         # Decoding may have imported the class that was missing, and then the stored entry is good after all.
         is_needed = unreadable is None or self.sample_of(unreadable) is UNREADABLE
-        return self._keep(request, access if belongs and is_needed else None, key, argument, sample, stamp)
+        return self._keep(request, access if belongs and is_needed else None, key, argument, fresh, stamp)
 
     def _keep(
-        self, request: Request, storing: Access | None, key: Key, argument: Any, sample: Any, stamp: int
+        self,
+        request: Request,
+        storing: Access | None,
+        key: Key,
+        argument: Any,
+        fresh: Fresh,
+        stamp: int,
+        is_of_a_batch: bool = False,
     ) -> Entry:
         """Make a fresh sample's record, and store that under the access `storing`, if there is one."""
-        source, location = request.source, self._location
+        source, location, sample = request.source, self._location, fresh.sample
         if location.options.lacks_write_permission:
             message = f"Samples that the cache at {location.path} lacks are not stored: {location.why_read_only()}"
             self._shared.warn("another's", CacheWarning, message)
+        sources = b""
+        if storing is not None:
+            try:
+                sources = self._sources_of(fresh.files.sources(), storing.folder, is_of_a_batch)
+            except ChangedInUse as change:
+                self._shared.warn("changed in use", StaleCacheWarning, change.message(source.name))
+                storing = None
         writer, label = None if storing is None else storing.writer, source.label(key, argument)
         try:
-            raw, entry = self.pack(key, sample, writer, stamp=stamp, label=label, plan_for=request.plan_for)
+            raw, entry = self.pack(
+                key, sample, writer, stamp=stamp, label=label, sources=sources, plan_for=request.plan_for
+            )
         except UncacheableError as error:
             message = f"{source.describe(argument)}: {error}"
             if request.is_strict:
@@ -193,6 +220,20 @@ class Filler:
             self._store(source, storing, key, raw)
         return entry
 
+    def _sources_of(self, noted: Noted, folder: Folder, is_of_a_batch: bool) -> bytes:
+        """Many files that entries have in common are stored once. Those of a batch count for each of its samples."""
+        own, common = ([], noted.own + noted.common) if is_of_a_batch else noted
+        if len(common) <= _MOST_FILES_REPEATED:
+            return source_files.pack(own + common)
+        packed = source_files.pack(common)
+        reference = source_lists.reference_to(packed)
+        if not isinstance(self._copies(folder, [reference.path])[0], Record):
+            raw, _ = record.pack(
+                reference.path, b"", [], seed=folder.seed, stamp=0, writer=0, label=b"", method=None, sources=packed
+            )
+            self.write(folder, reference.path, raw)
+        return source_files.pack([*own, reference])
+
     def pack(
         self,
         key: Key,
@@ -201,6 +242,7 @@ class Filler:
         *,
         stamp: int = 0,
         label: bytes = b"",
+        sources: bytes = b"",
         plan_for: Planner | None = None,
     ) -> tuple[bytearray, Entry]:
         """The bytes to store, and the entry. With no `writer` they are not for storing. Raises UncacheableError."""
@@ -208,7 +250,7 @@ class Filler:
         seed = None if writer is None else self._location.manifest.seed
         method = None if writer is None else self._location.options.compression
         raw, body = record.pack(
-            key, layout, chunks, seed=seed, stamp=stamp, writer=writer or 0, label=label, method=method
+            key, layout, chunks, seed=seed, stamp=stamp, writer=writer or 0, label=label, method=method, sources=sources
         )
         try:
             # A miss goes through the codec too, so that it cannot differ from a hit.

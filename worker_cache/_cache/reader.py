@@ -15,6 +15,7 @@ from worker_cache._records.fetch import LARGE_RECORD, DamagedWhileRead, Records
 from worker_cache._records.found import Found
 from worker_cache._records.rows import Rows
 from worker_cache._records.stores.protocol import Key
+from worker_cache._validity.files import listening
 from worker_cache._validity.source import Source
 
 T = TypeVar("T")
@@ -61,6 +62,8 @@ class Reader:
             found = self._records.fetch(rows, self._generations)
             if self._unsettled or self._with_source_files:
                 self._drop_unfit(found)
+            if listening.audience():
+                self._pass_on(found)
             if found.missing and complete is not None:
                 complete(found)
             try:
@@ -68,14 +71,19 @@ class Reader:
             except DamagedWhileRead:
                 continue
 
+    def _pass_on(self, found: Found) -> None:
+        for place, stored in enumerate(found.records()):
+            if stored is not None:
+                listening.pass_on(self._parts[found.rows.cache_at(place)].cache.location.sources, stored.sources)
+
     def _drop_unfit(self, found: Found) -> None:
-        """Drop the records whose source files have changed, and those that a spot check speaks against."""
+        """Drop the records whose `source_files` have changed, and those that a spot check speaks against."""
         rows, records = found.rows, found.records()
         for number, places in rows.by_cache().items():
             cache, source, _ = self._parts[number]
             stored = {place: each for place in places if (each := records[place]) is not None}
             for place, argument in zip(list(stored), rows.arguments_at(list(stored)), strict=True):
-                if not source.is_current(argument, stored[place].stamp):
+                if not source.is_current(argument, stored[place]):
                     found.drop(place)
                     del stored[place]
             if stored and number in self._unsettled:
@@ -155,7 +163,8 @@ def _small_entry(cache: Cache, source: Source, key: Key, argument: Any) -> Entry
     """A copy of one entry. For a small one, `Reader` would take three times as long."""
     access = cache.guard.access(source, (key,))
     found = cache.records.copy_of(access.folder, key) if access is not None and access.is_settled else None
-    if found is None or not source.is_current(argument, found.stamp):
+    if found is None or not source.is_current(argument, found):
         return None
+    listening.pass_on(cache.location.sources, found.sources)
     sample = cache.filler.sample_of(found)
     return None if sample is UNREADABLE else Entry(found, sample, False)

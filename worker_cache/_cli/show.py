@@ -8,7 +8,7 @@ from typing import Any
 
 from worker_cache._cli.common import ago, caches_at, print_json, print_table, printable
 from worker_cache._records.disk.inspection import Summary, summarize
-from worker_cache._records.disk.manifest import FILES
+from worker_cache._records.disk.manifest import FILES, KEYED
 from worker_cache._records.disk.sizes import format_size
 
 
@@ -37,13 +37,10 @@ def _entries(found: Summary) -> str:
 def _state(found: Summary) -> str:
     if found.problem:
         return "unreadable"
-    return (
-        "complete"
-        if found.complete
-        else "-"
-        if found.manifest and found.manifest.kind in ("function", FILES)
-        else "partial"
-    )
+    if found.complete:
+        return "complete"
+    has_no_end = found.manifest and (found.manifest.kind in ("function", FILES) or KEYED in found.manifest.parts)
+    return "-" if has_no_end else "partial"
 
 
 def _last_use(found: Summary) -> str:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from worker_cache._batching.view import CacheView
 from worker_cache._errors import CacheError
+from worker_cache._records.keys import as_argument
 
 #: With this many failures and no sample stored, as many again are tried from all over the dataset.
 FAILURES_BEFORE_PROBING = 16
@@ -24,6 +25,15 @@ def describe(view: CacheView, index: Any, error: Exception) -> str:
         if unnamed := [name for name in map(os.fsdecode, paths) if name not in text]:
             return f"{text} (in {', '.join(unnamed)})"
     return text
+
+
+def name_of(index: Any) -> Hashable:
+    """What a sample is listed under: its index, or the text of one that a dict cannot hold, such as a slice."""
+    argument: Hashable = as_argument(index)
+    with contextlib.suppress(TypeError):
+        hash(argument)
+        return argument
+    return repr(argument)
 
 
 def spread(indices: Sequence[Any]) -> list[Any]:

@@ -38,6 +38,7 @@ def estimate(view: CacheView, setup: WorkerSetup, *, skips_errors: bool = False)
     )
     if failure is not None:
         failure.reraise()
+    count = view.renewed().distinct_samples()
     size, margin = statistics.mean(sizes), _margin(sizes, count)
     likely = (round(max(size - margin, min(sizes)) * count), round((size + margin) * count))
     workers = max(min(setup.count, processes.usable_cpus()), 1)

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from worker_cache._cache.cache import Cache
-from worker_cache._datasets import rungs
+from worker_cache._datasets import identities, rungs
 from worker_cache._datasets.rungs import Rung
 from worker_cache._datasets.wrapper import Wrapper
 from worker_cache._errors import CacheWarning, GoesLive
@@ -129,7 +129,7 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         if self._options.only:
             return self._open(rungs.of_named_calls(self.dataset, self._options))
         source = _StreamSource(self.dataset, self._files, None)
-        whole = Rung(source, self._manifest("stream", self.dataset, source, {}, {}))
+        whole = Rung(source, identities.of_dataset("stream", self.dataset, source.watch, self._options, {}))
         self._open(rungs.of_whole_samples(whole, self._options))
 
     def _source_like(self, original: OriginalState | None) -> _StreamSource:

@@ -19,7 +19,6 @@ from worker_cache._datasets import estimating, identities, rungs, warming
 from worker_cache._datasets.jobs import WorkerSetup, run_one
 from worker_cache._datasets.wrapper import Wrapper
 from worker_cache._errors import CacheError, CacheWarning, GoesLive
-from worker_cache._records.disk.manifest import Manifest
 from worker_cache._records.options import Options, PathLike, require_callable, require_choice
 from worker_cache._source import live, steps
 from worker_cache._source.live import LiveSource
@@ -31,7 +30,6 @@ from worker_cache._system.messages import log
 from worker_cache._torch.datasets import length_of, unwrap_subsets
 from worker_cache._transport.sharing import guard_worker
 from worker_cache._validity.change.watch import OriginalState
-from worker_cache._validity.identity.parts import batched_parts
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -51,8 +49,9 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         max_size: Bytes, or a size such as "20GB". The cache fills up to it, and the other samples stay uncached.
         compression: None, "lz4" or "zstd".
         fingerprint: Stands in for the automatic identity of the dataset's code and state.
-        source_files: From an index to the path or paths that its sample is made from. The entry is rebuilt when
-            one of them changes in size or time. For a `Subset`, it gets the index in the parent dataset.
+        source_files: From an index to the path or paths that its sample is made from, whose sizes and times are then
+            compared on every read. The files that decoding is seen to open are compared once in a run anyway. For a
+            `Subset`, it gets the index in the parent dataset.
         spot_check: Decode a few cached samples afresh before trusting an existing cache.
         sharing: Under torch's own loader, "auto" moves a worker to the `file_system` strategy before descriptors
             run out, "file_system" always does, and None never does.
@@ -64,6 +63,9 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         decode_batch: Decode up to this many misses at once, through the dataset's own `__getitems__`.
         only: Cache these calls alone, and run the rest on every read. It is the name of a method of the dataset or of
             something that it holds, such as "reader.frame", a function, a method of a class, or a list of those.
+        key: From an index to all that tells its sample from the others, such as its path and its label. Entries are
+            then found by that, so added, removed and reordered samples share one cache. For a `Subset`, it gets the
+            index in the parent dataset.
     """
 
     _subsets: list[Subset[Any]]
@@ -89,15 +91,17 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         fuse: bool = False,
         decode_batch: int | None = None,
         only: Any = None,
+        key: Callable[[Any], Any] | None = None,
     ) -> None:
         options = Options.checked(
             cache_dir, backend, max_size, compression, fingerprint, spot_check, allow_pickle, read_only
         )
         require_choice("fuse", fuse, (True, False))
-        options = dataclasses.replace(options, fuse=fuse, decode_batch=decode_batch)
+        options = dataclasses.replace(options, fuse=fuse, decode_batch=decode_batch, key=key)
         _require_map_style(dataset)
         _require_batches("decode_batch", decode_batch, unwrap_subsets(dataset)[1])
         require_callable("source_files", source_files)
+        require_callable("key", key)
         if fuse and support.is_linux():
             segments.compiled()  # now, so that the workers do not each compile it
         self._wrap(dataset, options, only, freeze_random, transform=transform, _sharing=sharing, _files=source_files)
@@ -111,27 +115,26 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         inner, options = self._find_inner(), self._options
         if options.only:
             return self._open(rungs.of_named_calls(inner, options))
-        self._open(rungs.of_dataset(inner, options, self._files, self._manifest_of))
+        if options.key is not None:
+            options = dataclasses.replace(options, keys=identities.keys_of(inner, options.key))
+            vars(self)["_options"] = options
+        self._open(rungs.of_dataset(inner, options, self._files))
         if isinstance(self._source, SplitSource):
             log.info("The steps of %s are split. %s", self._source.name, self._source.split.describe())
 
-    def _manifest_of(self, dataset: Any, source: DatasetSource, parts: dict[str, str]) -> Manifest:
-        batched = batched_parts(dataset) if self._options.fingerprint is None else {}
-        return self._manifest("dataset", dataset, source, parts, batched)
-
     def _source_like(self, original: OriginalState | OriginalSplit | None) -> DatasetSource:
-        inner, decode_batch = self._find_inner(), self._options.decode_batch
+        inner, options = self._find_inner(), self._options
         if self._cache.holds_calls:
             return LiveSource(self._cache, inner, self._files)
         if not isinstance(original, OriginalSplit):
             Split(inner)  # this tells the codec of the steps that this process has
-            return DatasetSource(inner, self._files, original, decode_batch)
+            return DatasetSource(inner, self._files, original, options)
         unsplit = original.unsplit and Unsplit(
-            DatasetSource(inner, self._files, original.unsplit[0], decode_batch), original.unsplit[1]
+            DatasetSource(inner, self._files, original.unsplit[0], options), original.unsplit[1]
         )
         fuser = Fuser() if self._options.fuse else None
         split = Split(inner, original.counts, fuser, trusts_unknown_steps=original.trusts_unknown_steps)
-        return SplitSource(split, self._files, original.own, unsplit, decode_batch)
+        return SplitSource(split, self._files, original.own, unsplit, options)
 
     def _catch_up(self) -> None:
         source = self._source
@@ -266,7 +269,7 @@ class CachedDataset(Wrapper, Dataset[T_co]):
             run_one(view, WorkerSetup(1), warming.try_a_sample)
             view = view.renewed()
         if view.live is None and self._current_cache().has_other_variants():
-            run_one(self.__cache_view__(), WorkerSetup(1), warming.settle)
+            run_one(self.__cache_view__(), WorkerSetup(1), CacheView.settle)
         super().clear()
 
 

@@ -20,9 +20,6 @@ from worker_cache._source.split_source import SplitSource, Unsplit
 from worker_cache._source.whole import DatasetSource
 from worker_cache._validity.source import Source
 
-#: From a dataset, its source and more parts of its identity.
-ManifestMaker = Callable[[Any, DatasetSource, dict[str, str]], Manifest]
-
 
 class Rung(NamedTuple):
     #: None for a dataset that runs live.
@@ -48,15 +45,16 @@ def of_whole_samples(whole: Rung, options: Options, preferred: Iterable[Rung] = 
     return next((each for each in rungs if options.read_only and _exists(each, options)), rungs[0])
 
 
-def of_dataset(dataset: Any, options: Options, files: Callable[[Any], Any] | None, manifest_of: ManifestMaker) -> Rung:
-    source = DatasetSource(dataset, files, None, options.decode_batch)
-    whole = Rung(source, manifest_of(dataset, source, {}))
+def of_dataset(dataset: Any, options: Options, files: Callable[[Any], Any] | None) -> Rung:
+    source = DatasetSource(dataset, files, None, options)
+    whole = Rung(source, identities.of_dataset("dataset", dataset, source.watch, options, {}))
 
     def rung_of(split: Split) -> Rung:
         if not split.cuts:
             return whole
-        cut = SplitSource(split, files, None, Unsplit(source, whole.manifest), options.decode_batch)
-        manifest = manifest_of(split.copy, cut, {"cached steps": split.cached_steps()})
+        cut = SplitSource(split, files, None, Unsplit(source, whole.manifest), options)
+        parts = {"cached steps": split.cached_steps()}
+        manifest = identities.of_dataset("dataset", split.copy, cut.watch, options, parts)
         return Rung(cut, dataclasses.replace(manifest, steps=split.describe()))
 
     fuser = Fuser() if options.fuse else None

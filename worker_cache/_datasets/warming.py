@@ -20,7 +20,6 @@ from worker_cache._datasets.jobs import JobPool, WorkerSetup, failure_in, run_on
 from worker_cache._errors import GoesLive
 from worker_cache._records.disk.folder import size_of
 from worker_cache._records.disk.sizes import format_size
-from worker_cache._records.keys import plain_index
 from worker_cache._records.stores.protocol import Key
 from worker_cache._reflection import generators
 from worker_cache._source.calls.sample_read import Purpose
@@ -50,11 +49,6 @@ class _Report(NamedTuple):
     has_lost_an_entry: bool = False
 
 
-def settle(view: CacheView) -> bool:
-    """Make the checks that are due, and say whether the cache may be used. This decodes."""
-    return view.cache.settle(view.source)
-
-
 def try_a_sample(view: CacheView) -> None:
     """Decode the first sample and store nothing, so that the run knows whether it draws."""
     with contextlib.suppress(Exception):
@@ -70,7 +64,7 @@ def prove(view: CacheView, setup: WorkerSetup, indices: Sequence[Any]) -> CacheV
 
 
 def _prove(indices: list[Any], view: CacheView) -> None:
-    view.prove_split(view.keyed(indices)[1])
+    view.prove_split(view.member.arguments(indices))
 
 
 def warm(
@@ -78,7 +72,9 @@ def warm(
 ) -> dict[Any, str]:
     """Returns the samples that were skipped."""
     wanted = view.all_indices() if indices is None else list(indices)
-    failed = _warm(view, setup, wanted, progress, fill_options)
+    failed = {}
+    with contextlib.suppress(GoesLive):  # an index has no key
+        failed = _warm(view, setup, wanted, progress, fill_options)
     return _warm(view.renewed(), setup, wanted, progress, fill_options) if _has_gone_live(view) else failed
 
 
@@ -95,6 +91,7 @@ def _warm(
         cache.require_writable("warm")
     if not len(wanted):
         return {}
+    view.keyed(wanted[:1])
     view = prove(view, setup, wanted)
     for index in bad_samples.spread(wanted) if fill_options.skips_errors else ():
         view = prove(view, setup, [index])
@@ -102,12 +99,12 @@ def _warm(
     view.source.watch.begin_epoch()
     has_entries = view.live is None and (cache.has_other_variants() or cache.contents().entries)
     # The check comes first, because it may move the dataset to another folder.
-    if has_entries and not _is_usable(view, setup):
+    if has_entries and not _is_usable(view, setup, bad_samples.spread(wanted)):
         return {}
     batch_size = fill_options.batch_size or view.source.batch_size
     if not setup.count and view.live is None and (fill_options.batch_size or options.decode_batch):
         cache.keep_checks_in_this_process()
-    todo = wanted if view.source.files is not None else view.missing(wanted, cache.contents())
+    todo = wanted if view.source.files is not None else view.to_decode(wanted)
     # One bar for each machine: every rank walks all of the missing samples, whoever decodes them.
     quiet = not progress or not processes.is_first_on_its_node()
     pace = 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10  # a log file keeps every refresh
@@ -136,14 +133,17 @@ def _warm(
         return failed
     warned = cache.topics_warned_of()
     if fill_options.skips_errors and "fallback" in warned and warned.isdisjoint(("full", "failed", "changed")):
-        return {**dict.fromkeys(map(plain_index, view.missing(todo, cache.contents())), bad_samples.FALLBACK), **failed}
+        return {
+            **dict.fromkeys(map(bad_samples.name_of, view.missing(todo, cache.contents())), bad_samples.FALLBACK),
+            **failed,
+        }
     return failed
 
 
-def _is_usable(view: CacheView, setup: WorkerSetup) -> bool:
+def _is_usable(view: CacheView, setup: WorkerSetup, indices: list[Any]) -> bool:
     # After a `worker_init_fn`, only a worker knows what state the dataset is in.
     is_settled = setup.worker_init_fn is None and view.cache.settled_generation(view.source) is not None
-    return is_settled or run_one(view, setup, settle)
+    return is_settled or run_one(view, setup, functools.partial(CacheView.settle, indices=indices))
 
 
 @dataclasses.dataclass
@@ -246,7 +246,7 @@ def _fill(wait: bool, fill_options: FillOptions, indices: list[Any], view: Cache
             except Exception as error:
                 if not fill_options.skips_errors or isinstance(error, Warning):
                     return _Report(done, busy, time.monotonic() - start, failed, failure=failure_in(error, index))
-                failed[plain_index(index)] = bad_samples.describe(view, index, error)
+                failed[bad_samples.name_of(index)] = bad_samples.describe(view, index, error)
             if stop:
                 break
     # A batch that fails although its samples do not, as for lack of memory, is no bad file.

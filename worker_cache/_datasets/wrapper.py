@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
@@ -12,7 +12,6 @@ from worker_cache._cache.cache import Cache
 from worker_cache._cache.stats import CacheStats
 from worker_cache._datasets import uncached
 from worker_cache._datasets.forwarding import forwarded
-from worker_cache._datasets.identities import manifest_for
 from worker_cache._datasets.rungs import Rung
 from worker_cache._errors import CacheWarning
 from worker_cache._records.disk.manifest import Manifest
@@ -23,7 +22,6 @@ from worker_cache._system import support
 from worker_cache._torch import probes
 from worker_cache._torch.datasets import length_of, unwrap_subsets
 from worker_cache._transport.sharing import STRATEGIES
-from worker_cache._validity.identity.parts import dataset_parts
 from worker_cache._validity.source import Source
 
 W = TypeVar("W", bound="Wrapper")
@@ -76,20 +74,6 @@ class Wrapper:
     def _measure(self) -> tuple[int, int, bool]:
         """Entries, size and completeness."""
         raise NotImplementedError
-
-    def _manifest(
-        self, kind: str, dataset: Any, source: Source, more_parts: dict[str, str], batched_parts: dict[str, str]
-    ) -> Manifest:
-        options = self._options
-
-        def find_parts(generators: Container[int] | None) -> tuple[dict[str, str], bool]:
-            if options.fingerprint is not None:
-                return {"fingerprint": options.fingerprint, **more_parts}, False
-            parts, dropped_a_generator = dataset_parts(dataset, generators)
-            return {**parts, **more_parts}, dropped_a_generator
-
-        length = length_of(dataset) if kind == "dataset" else None
-        return manifest_for(kind, type(dataset).__name__, length, options, source.watch, find_parts, batched_parts)
 
     def _open(self, rung: Rung) -> None:
         code = type(unwrap_subsets(self.dataset)[1])

@@ -13,6 +13,7 @@ from worker_cache._batching.caches import Caches
 from worker_cache._batching.view import CacheView
 from worker_cache._datasets.jobs import WorkerSetup, run_one
 from worker_cache._loader.order import Indices
+from worker_cache._records.stores.protocol import Key
 
 
 class Approvals:
@@ -60,14 +61,17 @@ def _approvals(indices: Indices, caches: Caches) -> list[object]:
     rows = caches.keys().rows(indices)
     places = rows.by_cache()
     return [
-        _approval(view, rows.arguments_at(places[number]) if number in places else view.keyed([0])[1])
+        _approval(view, rows.keys_at(places[number]), rows.arguments_at(places[number]))
+        if number in places
+        else _approval(view, *view.keyed([0]))
         for number, view in enumerate(caches.views)
     ]
 
 
-def _approval(view: CacheView, arguments: list[Any]) -> object:
+def _approval(view: CacheView, keys: list[Key], arguments: list[Any]) -> object:
     if view.has_unproven_split:
         view = view.prove_split([arguments[0], arguments[-1]])
+    view.source.expect(dict(zip(keys, arguments, strict=True)))
     if view.has_unproven_split or not view.may_skip_user_code or not view.cache.settle(view.source):
         return None
     generation = view.cache.settled_generation(view.source)

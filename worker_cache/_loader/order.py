@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +34,9 @@ Indices = list[Any] | NDArray[np.int64]
 
 
 def _digest(indices: Any) -> str:
-    return xxh3_64_hexdigest(ascii(indices.tolist() if isinstance(indices, np.ndarray) else indices).encode())
+    text = ascii(indices.tolist() if isinstance(indices, np.ndarray) else indices)
+    # An object with no text of its own shows its address, which is another in every run.
+    return xxh3_64_hexdigest(re.sub(" at 0x[0-9a-f]+", "", text).encode())
 
 
 class Order:

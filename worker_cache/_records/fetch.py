@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import array
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,8 @@ from xxhash import xxh3_64_intdigest
 
 from worker_cache._codec.arrays import Bytes
 from worker_cache._errors import DamageError
-from worker_cache._records.checked import CheckedRecords
+from worker_cache._records import sources
+from worker_cache._records.checked import CheckedRecords, Names
 from worker_cache._records.disk import record
 from worker_cache._records.disk.folder import Folder
 from worker_cache._records.disk.record import Record
@@ -59,7 +59,8 @@ class Records:
     """The records of a concatenation of caches. Any thread may call it. A store that fails costs a warning.
 
     A record is checksummed once, where it lies in its mapped file, and is then served from there. It is checksummed
-    again after a write to that file, and after it has had to come from the disk.
+    again after a write to that file, and after it has had to come from the disk. A record whose source files have
+    changed counts as missing.
     """
 
     def __init__(self, locations: Sequence[Location]) -> None:
@@ -73,7 +74,7 @@ class Records:
 
     @lazy
     def _checked(self) -> CheckedRecords:
-        lengths = [dense_limit(each.manifest.length) for each in self._locations]
+        lengths = [dense_limit(each.length) for each in self._locations]
         return CheckedRecords(self._locations[0].shared, lengths)
 
     def are_quicker_to_copy(self, count: int) -> bool:
@@ -91,7 +92,9 @@ class Records:
             found = None if raw is None else record.parse(raw, key, folder.seed)
         except DamageError:
             return None
-        if found is not None and found.size > self._longest:
+        if found is None or not self._locations[0].sources.are_current(found.sources):
+            return None
+        if found.size > self._longest:
             self._longest = found.size
         return found
 
@@ -114,7 +117,7 @@ class Records:
                     ask_disk_for(folder, rows.keys_at(places))
         is_cold = self.is_cold = limits.blocks_read() > before
         if is_cold:
-            self._checked.forget(rows.caches, _numbers(rows.keys))
+            self._checked.forget(Names.of(rows))
 
     def using(self, found: Found, use: Callable[[Found], T]) -> T:
         """Call `use`, which reads the records where they lie. Raises DamagedWhileRead in place of its outcome."""
@@ -164,36 +167,43 @@ class Records:
 
     def _with_copies(self, found: Found, generations: list[Hashable]) -> Found:
         """Add those of the missing records that the stores can give."""
-        still_missing = set(found.missing)
+        copies: list[tuple[int, int, Record]] = []
 
         def copy(cache: int, folder: Folder, places: Sequence[int]) -> None:
             for place, copied in zip(places, read_copies(folder, found.rows.keys_at(places)), strict=True):
                 if isinstance(copied, Record):
-                    found.put(place, copied)
-                    still_missing.remove(place)
+                    copies.append((cache, place, copied))
                     self._longest = max(self._longest, copied.size, 1)
 
         self._for_each_cache(found.rows, found.missing, generations, copy)
-        found.missing = sorted(still_missing)
+        outdated = self._outdated([(cache, copied.sources) for cache, _, copied in copies])
+        current = {place: copied for number, (_, place, copied) in enumerate(copies) if number not in outdated}
+        for place, copied in current.items():
+            found.put(place, copied)
+        found.missing = sorted(set(found.missing) - current.keys())
         return found
+
+    def _outdated(self, entries: list[tuple[int, bytes]]) -> set[int]:
+        """Given the cache and the sources of some records, the positions of those that have a changed file."""
+        return set(sources.outdated([(self._locations[cache].sources, packed) for cache, packed in entries]))
 
     def _in_place(self, rows: Rows, generations: list[Hashable]) -> Found:
         """The records that can be served from mapped files."""
         span = self._mapped(rows, generations)
         if not span.files:
             return Found(rows, None, list(range(len(rows.keys))))
-        numbers = _numbers(rows.keys)
-        table, is_checked = self._checked.look_up(rows.caches, numbers, span.tags)
-        has_all = np.count_nonzero(is_checked) == len(numbers)
+        names = Names.of(rows)
+        table, is_checked = self._checked.look_up(names, span.tags)
+        has_all = np.count_nonzero(is_checked) == len(is_checked)
         if not has_all:
-            self._check(rows, np.flatnonzero(~is_checked).tolist(), span, generations)
-            table, is_checked = self._checked.look_up(rows.caches, numbers, span.tags)
+            self._check(rows, names, np.flatnonzero(~is_checked).tolist(), span, generations)
+            table, is_checked = self._checked.look_up(names, span.tags)
             table[~is_checked] = 0
         offsets, lengths, layouts, digests, _ = table.T
         block = Block(span.data, offsets + span.starts[rows.caches], lengths, offsets, layouts, span.files.values())
         if span.has_movable_records and np.count_nonzero(digests):
             block, has_all = _with_movable_records_copied(block, digests), False
-        if len(numbers) < _FEW_RECORDS:
+        if len(lengths) < _FEW_RECORDS:
             self._longest = max(self._longest, int(lengths.max()))
         return Found(rows, block, [] if has_all else np.flatnonzero(lengths == 0).tolist())
 
@@ -209,17 +219,20 @@ class Records:
             self._for_each_cache(rows, firsts, generations, add)
         return self._files.keep({**mapped, **added} if added else mapped, generations)
 
-    def _check(self, rows: Rows, places: list[int], span: Span, generations: list[Hashable]) -> None:
-        """Checksum these records where they lie, and remember those that pass."""
+    def _check(self, rows: Rows, names: Names, places: list[int], span: Span, generations: list[Hashable]) -> None:
+        """Checksum these records where they lie, compare their source files, and remember those that pass."""
+        intact: list[_Intact] = []
 
         def check(cache: int, folder: Folder, own_places: Sequence[int]) -> None:
-            file = span.files.get(cache)
-            if file is not None and (intact := _intact(folder, file, rows.keys_at(own_places))):
-                self._checked.add(cache, _numbers(list(intact)), file.tag, list(intact.values()))
+            if (file := span.files.get(cache)) is not None:
+                intact.extend(_intact(folder, file, cache, own_places, rows.keys_at(own_places)))
 
         before = limits.blocks_read()
         self._for_each_cache(rows, places, generations, check)
         self.is_cold |= limits.blocks_read() > before
+        outdated = self._outdated([(each.cache, each.sources) for each in intact])
+        if passed := [each for number, each in enumerate(intact) if number not in outdated]:
+            self._checked.add(names.at([each.place for each in passed]), span.tags, [each.row for each in passed])
 
     def _check_again(self, rows: Rows, block: Block) -> None:
         if any(map(MappedFile.is_cut, block.files)):
@@ -231,16 +244,24 @@ class Records:
                     seed = self._locations[rows.cache_at(place)].manifest.seed
                     record.parse(block.data.data[start : start + length], key, seed)
             except DamageError as error:
-                self._checked.forget(rows.caches, _numbers(rows.keys))
+                self._checked.forget(Names.of(rows))
                 raise DamagedWhileRead(str(error)) from None
 
 
-def _intact(folder: Folder, file: MappedFile, keys: list[Key]) -> dict[Key, tuple[int, int, int, int]]:
-    """For each of these records that passes its checksum, its row among the checked ones."""
-    rows, data = {}, file.data.data
+class _Intact(NamedTuple):
+    cache: int
+    place: int
+    #: Its row among the checked records.
+    row: tuple[int, int, int, int]
+    sources: bytes
+
+
+def _intact(folder: Folder, file: MappedFile, cache: int, places: Sequence[int], keys: list[Key]) -> list[_Intact]:
+    """Those of the records that pass their checksums."""
+    intact, data = [], file.data.data
     extents = folder.store.locate(keys)
     shortest_fixed = folder.store.shortest_fixed_record()
-    for key, extent in zip(keys, extents, strict=True):
+    for place, key, extent in zip(places, keys, extents, strict=True):
         if extent is None:
             continue
         offset, length = extent
@@ -253,8 +274,9 @@ def _intact(folder: Folder, file: MappedFile, keys: list[Key]) -> dict[Key, tupl
         with contextlib.suppress(DamageError):
             found = record.parse(raw, key, folder.seed)
             layout = COMPRESSED if found.method else layout_digest(found.layout)
-            rows[key] = offset, len(raw), layout, xxh3_64_intdigest(raw) if may_move else 0
-    return rows
+            row = offset, len(raw), layout, xxh3_64_intdigest(raw) if may_move else 0
+            intact.append(_Intact(cache, place, row, found.sources))
+    return intact
 
 
 def _with_movable_records_copied(block: Block, digests: Numbers) -> Block:
@@ -268,14 +290,3 @@ def _with_movable_records_copied(block: Block, digests: Numbers) -> Block:
     new_starts = block.starts + old_start
     new_starts[places] = np.cumsum(lengths) - lengths + copies_start
     return block._replace(data=both, starts=new_starts)
-
-
-def _numbers(keys: Sequence[Key] | Numbers) -> Numbers:
-    """A number for each key. Two named keys may share one, so the key in a record is compared when it is read."""
-    if isinstance(keys, np.ndarray):
-        return keys
-    try:
-        return np.frombuffer(array.array("q", keys), np.int64)  # type: ignore[type-var]
-    except TypeError:
-        numbers = [key if isinstance(key, int) else int.from_bytes(key[:8], "little", signed=True) for key in keys]
-        return np.array(numbers, np.int64)

@@ -107,9 +107,9 @@ class Found:
         if self.missing:
             return None
         block, keys = self.block, self.rows.keys
-        # A named key has to be compared with the one in its record.
-        is_dense = isinstance(keys, np.ndarray) or bytes not in map(type, keys)
-        if block is not None and is_dense and not self._records:
+        # A named key with no position has to be compared with the one in its record.
+        has_positions = isinstance(keys, np.ndarray) or bytes not in map(type, keys)
+        if block is not None and has_positions and not self._records:
             first = block.layouts.item(0)
             layouts = block.layouts.tolist() if np.count_nonzero(block.layouts != first) else [first]
             if COMPRESSED not in layouts:

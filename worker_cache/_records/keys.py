@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import datetime
 import enum
 import hashlib
 import operator
 import os
+from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
 import msgpack
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from worker_cache._codec import arrays
 from worker_cache._codec.classes import attributes, class_name
 from worker_cache._codec.layout import MAX_DEPTH
+from worker_cache._records.stores.protocol import NAMED_KEYS
 
 Index = int | str | bytes | tuple["Index", ...]
+
+_PLAIN = {type(None), bool, int, float, str, bytes}
+_TUPLE = class_name(tuple)
+#: As an index, one of these is a batch. Under a shuffle it would never come again.
+_BATCHES = (list, set, frozenset, dict, range)
 
 
 def named_key(data: bytes) -> bytes:
@@ -27,24 +37,45 @@ def named_key(data: bytes) -> bytes:
     return bytes(digest)
 
 
-def plain_index(index: Any) -> Index:
-    """An index in builtins, so that the dataset decodes the same sample whichever kind of integer asked for it."""
+def named_keys(data: Iterable[bytes]) -> NDArray[np.void]:
+    """The same for many."""
+    digests = bytearray().join([hashlib.blake2b(each, digest_size=16).digest() for each in data])
+    np.frombuffer(digests, np.uint8)[7::16] |= 0x80
+    return np.frombuffer(digests, NAMED_KEYS)
+
+
+def as_argument(index: Any) -> Any:
+    """What the dataset is given. Integers of any kind are one index, so they become an `int`."""
+    with contextlib.suppress(TypeError):
+        return _plain_index(index)
+    return index
+
+
+def key_of_index(index: Any) -> bytes | None:
+    """None if nothing in the index itself can be a key."""
+    with contextlib.suppress(TypeError):
+        return named_key(index_label(_plain_index(index)))
+    with contextlib.suppress(TypeError):
+        if not isinstance(index, _BATCHES) and not getattr(index, "ndim", 0):
+            return named_key(b"\xc1" + argument_bytes(index))  # no value starts with this byte in msgpack
+    return None
+
+
+def _plain_index(index: Any) -> Index:
+    """Raises TypeError unless it is made of integers, strings and bytes."""
     if isinstance(index, str):
         return str.__str__(index) if type(index) in (str, np.str_) or not isinstance(index, enum.Enum) else index
     if isinstance(index, bytes):
         return bytes(index)
     if isinstance(index, tuple):
-        items = map(plain_index, index)
+        items = map(_plain_index, index)
         return tuple.__new__(type(index), items) if hasattr(index, "_fields") else tuple(items)
     if not getattr(index, "ndim", 0) and hasattr(index, "__index__"):
         try:
             return int(operator.index(index))
         except TypeError:
             pass
-    raise TypeError(
-        f"cannot use a {type(index).__name__} as an index of a CachedDataset: it takes an integer, a string, bytes or "
-        "a tuple of those. If your dataset takes a whole batch as its index, put @cached on the step for one sample."
-    )
+    raise TypeError
 
 
 def _pack(value: Any) -> bytes:
@@ -63,7 +94,7 @@ def labelled_index(label: bytes) -> Index:
     unpacked = msgpack.unpackb(
         label, use_list=False, unicode_errors="surrogatepass", ext_hook=lambda _, text: int(text, 16)
     )
-    return plain_index(unpacked)
+    return _plain_index(unpacked)
 
 
 def argument_bytes(value: Any) -> bytes:
@@ -74,10 +105,12 @@ def argument_bytes(value: Any) -> bytes:
 def _canonical(value: Any, depth: int) -> Any:
     """Plain data. Every list in it starts with a tag, so no two kinds of value look alike."""
     cls = type(value)
-    if value is None or cls in (bool, int, float, str, bytes):
+    if cls in _PLAIN:
         return value
     if depth > MAX_DEPTH:
         raise TypeError("cycle or very deep structure")
+    if cls is tuple:  # first, because a dataset may have millions of such keys
+        return ["sequence", _TUPLE, *[each if type(each) in _PLAIN else _canonical(each, depth + 1) for each in value]]
     if isinstance(value, enum.Enum):
         return ["enum", class_name(cls), _canonical(value.value, depth + 1)]
     if isinstance(value, (np.bool_, np.integer, np.float16, np.float32, np.float64, np.str_, np.bytes_)):
@@ -85,11 +118,14 @@ def _canonical(value: Any, depth: int) -> Any:
             return value.item()
     elif isinstance(value, PurePath):
         return ["path", os.fspath(value)]
-    elif cls in (complex, range, torch.dtype):
+    elif cls in (complex, range, torch.dtype, type(...)):
         return ["text", cls.__name__, repr(value)]
+    elif isinstance(value, (datetime.date, datetime.time, datetime.timedelta)):
+        # pandas' classes are among these, and show their nanoseconds only as text.
+        return ["time", class_name(cls), str(value), str(getattr(value, "tzinfo", None)), getattr(value, "fold", 0)]
     elif cls is slice:
         return ["slice", _canonical((value.start, value.stop, value.step), depth + 1)]
-    elif cls in (list, tuple, torch.Size) or (isinstance(value, tuple) and hasattr(cls, "_fields")):
+    elif cls in (list, torch.Size) or (isinstance(value, tuple) and hasattr(cls, "_fields")):
         return ["sequence", class_name(cls), *(_canonical(item, depth + 1) for item in value)]
     elif cls in (set, frozenset, dict):
         items = value.items() if cls is dict else value

@@ -8,6 +8,7 @@ import errno
 import itertools
 import os
 import time
+import weakref
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,6 +21,7 @@ from worker_cache._records.disk.folder import Folder
 from worker_cache._records.disk.manifest import Manifest
 from worker_cache._records.options import Options
 from worker_cache._records.shared_state import SharedState
+from worker_cache._records.sources import Sources
 from worker_cache._system import processes, space
 from worker_cache._system.locks import locked_folder
 from worker_cache._system.shared_blocks import BlockAddress
@@ -66,6 +68,12 @@ class Location:
         self.changes = 0
         self._retry_at = 0.0
         self.closed = False
+        self.sources = Sources(shared, weakref.WeakMethod(self.folder))
+
+    @property
+    def length(self) -> int | None:
+        """That of the dataset, when it was wrapped. A keyed one has not told its manifest."""
+        return self.manifest.length if self.options.keys is None else len(self.options.keys.table) or None
 
     @property
     def _waits_for_an_entry(self) -> bool:
@@ -175,9 +183,15 @@ class Location:
         return state.changes in facts.states
 
     def _variant_for_changes(self, state: State) -> int:
-        own = _FIRST_CHANGED_VARIANT + state.changes % (_FIRST_CHANGED_VARIANT // _MOST_VARIANTS) * _MOST_VARIANTS
+        # Keys were given to the samples as they were before the changes, so now they hold only in that order.
+        order = 0 if self.options.keys is None else self.options.keys.digest
+        own = (
+            _FIRST_CHANGED_VARIANT
+            + (state.changes ^ order) % (_FIRST_CHANGED_VARIANT // _MOST_VARIANTS) * _MOST_VARIANTS
+        )
         earlier = _FIRST_CHANGED_VARIANT + state.earlier_digest % _FIRST_CHANGED_VARIANT
-        return next(iter(self.variants(own) or (self.variants(earlier) if state.earlier_digest else ())), own)
+        may_be_earlier = state.earlier_digest and not order
+        return next(iter(self.variants(own) or (self.variants(earlier) if may_be_earlier else ())), own)
 
     def _numbers_on_disk(self) -> list[int]:
         try:
@@ -318,7 +332,7 @@ class Location:
             folder = self.folder()
             if folder is None or folder.locks is None or folders.recordings_in(folder.path):
                 return
-            if not len(folder.store.dense_keys()) and not folder.store.named_keys():
+            if not len(folder.store.dense_keys()) and not len(folder.store.named_keys()):
                 folders.remove(folder.path)
 
     def copy(self) -> Location:

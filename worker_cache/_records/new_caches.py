@@ -6,7 +6,7 @@ import weakref
 from pathlib import Path
 
 from worker_cache._records.disk import folder as folders
-from worker_cache._records.disk.manifest import FROZEN, Manifest
+from worker_cache._records.disk.manifest import FROZEN, KEYED, Manifest
 
 #: The parts of an identity in which the shards of one dataset differ.
 _DATA_PARTS = ("attribute ", "contents", "length", "fingerprint", "cached steps")
@@ -45,7 +45,12 @@ def why_new(root: Path, manifest: Manifest, *, has_fingerprint: bool) -> str | N
         f"Starting a new cache for {manifest.name}, because it differs from {other[0]}: "
         f"{manifest.explain(other[1])}. That is as it should be for another split or version."
     )
-    if not has_fingerprint:
+    if manifest.differs_only_in_its_samples(other[1]):
+        message += (
+            " To share one cache between them, and decode only the samples that are new, pass key= with all that "
+            "tells a sample from the others. For an ImageFolder that is key=dataset.samples.__getitem__."
+        )
+    elif not has_fingerprint:
         message += (
             " If the difference cannot affect the samples, or is new in every run (a UUID, a time), "
             'pass fingerprint="a-name-and-version" so that copies do not pile up.'
@@ -53,8 +58,8 @@ def why_new(root: Path, manifest: Manifest, *, has_fingerprint: bool) -> str | N
     return f"{message} `worker-cache prune` removes old caches."
 
 
-def _form(manifest: Manifest) -> tuple[str, bool, bool]:
-    return manifest.kind, bool(manifest.steps), manifest.draws == FROZEN
+def _form(manifest: Manifest) -> tuple[str, bool, bool, bool]:
+    return manifest.kind, bool(manifest.steps), manifest.draws == FROZEN, KEYED in manifest.parts
 
 
 def why_no_match(root: Path, manifest: Manifest) -> str:

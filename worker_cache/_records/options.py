@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from worker_cache._codec import compression as compressors
 from worker_cache._errors import UnreadableError
 from worker_cache._records.disk.manifest import BACKENDS
 from worker_cache._records.disk.sizes import parse_size
+
+if TYPE_CHECKING:  # the command reads `reserve` without importing torch
+    from worker_cache._records.sample_keys import SampleKeys
 
 PathLike = str | os.PathLike[str]
 
@@ -34,6 +39,9 @@ class Options:
     lacks_write_permission: bool = False
     #: The calls that `only=` names.
     only: tuple[object, ...] = ()
+    #: A dataset's `key=`, and the keys that it has given in this run.
+    key: Callable[[Any], Any] | None = None
+    keys: SampleKeys | None = None
 
     @classmethod
     def checked(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torch.utils.data import Subset
 
 from worker_cache._records import keys
-from worker_cache._records.stores.protocol import MAX_DENSE_KEY, Key
+from worker_cache._records.sample_keys import SampleKeys
+from worker_cache._records.stores.protocol import MAX_DENSE_KEY, NAMED_KEYS, Key
 from worker_cache._system.lazy import lazy
 from worker_cache._torch.datasets import through
 
@@ -34,7 +35,8 @@ class Rows(NamedTuple):
 
     #: The number of each sample's cache in the concatenation, or one number for all.
     caches: Numbers | int
-    keys: Sequence[Key] | Numbers
+    #: An array has dense keys, or NAMED_KEYS.
+    keys: Sequence[Key] | NDArray[Any]
     #: What the dataset is given to decode each sample.
     arguments: Sequence[Any] | Numbers
 
@@ -69,25 +71,42 @@ def _picked(values: Sequence[Any] | Numbers, places: Sequence[int]) -> list[Any]
 
 
 class Member(NamedTuple):
-    """The subsets that lead to one cached dataset, outermost first, and that dataset's length."""
+    """The subsets that lead to one cached dataset, outermost first, and how that dataset's samples are keyed."""
 
     subsets: Sequence[Subset[Any]]
     length: int | None
+    keys: SampleKeys | None
+    #: Is given an index that has no key. It raises, unless the dataset runs live and so needs none.
+    on_unkeyed: Callable[[Any], None]
+
+    @property
+    def positions(self) -> int:
+        """The indices from 0 up to this are their own keys, or have theirs in the table."""
+        return dense_limit(self.length) if self.keys is None else len(self.keys.table)
+
+    def arguments(self, indices: Iterable[Any]) -> list[Any]:
+        return list(map(keys.as_argument, through(self.subsets, indices)))
 
     def keyed(self, indices: Iterable[Any]) -> tuple[list[Key], list[Any]]:
-        """Keys and plain indices. A negative index gets a key of its own: only the dataset knows what it means."""
-        inner, dense = through(self.subsets, indices), dense_limit(self.length)
+        """Keys and arguments. A negative index gets a key of its own: only the dataset knows what it means."""
+        inner, positions = through(self.subsets, indices), self.positions
         for index in inner:
-            if type(index) is not int or not 0 <= index < dense:
+            if type(index) is not int or not 0 <= index < positions:
                 break
         else:
-            return inner, inner
-        plain = list(map(keys.plain_index, inner))
-        return [_key_of(index, dense) for index in plain], plain
+            return inner if self.keys is None else self.keys.table.take(inner).tolist(), inner
+        arguments = list(map(keys.as_argument, inner))
+        return list(map(self._key_of, arguments)), arguments
 
-
-def _key_of(index: keys.Index, dense: int) -> Key:
-    return index if isinstance(index, int) and 0 <= index < dense else keys.named_key(keys.index_label(index))
+    def _key_of(self, argument: Any) -> Key:
+        if self.keys is not None:
+            return self.keys.of(argument)
+        if type(argument) is int and 0 <= argument < self.positions:
+            return argument
+        key = keys.key_of_index(argument)
+        if key is None:
+            self.on_unkeyed(argument)
+        return key or 0
 
 
 class Keys:
@@ -98,17 +117,29 @@ class Keys:
     ) -> None:
         """`subsets` lie around the concatenation. `bounds` has the first index of each member, and the total length."""
         self._members, self._subsets, self._bounds = members, subsets, bounds
+        self._has_keys = any(each.keys is not None for each in members)
 
     def rows(self, indices: Iterable[Any]) -> Rows:
         caches: Numbers | int = 0
         if self._bounds is not None:
             caches, indices = self._locate(indices, self._bounds)
-        if isinstance(indices, np.ndarray) and self._are_their_own_keys(caches, indices):
-            return Rows(caches, indices, indices)
+        if isinstance(indices, np.ndarray) and self._are_positions(caches, indices):
+            if not self._has_keys:
+                return Rows(caches, indices, indices)
+            table, starts = self._joint_table
+            return Rows(caches, table.take(indices + starts[caches]), indices)
         if isinstance(caches, int):
-            return Rows(caches, *self._members[caches].keyed(indices))
+            return self._as_arrays(caches, *self._members[caches].keyed(indices))
         keyed = [self._members[cache].keyed([index]) for cache, index in zip(caches.tolist(), indices, strict=True)]
-        return Rows(caches, [key for (key,), _ in keyed], [argument for _, (argument,) in keyed])
+        return self._as_arrays(caches, [key for (key,), _ in keyed], [argument for _, (argument,) in keyed])
+
+    def _as_arrays(self, caches: Numbers | int, own_keys: list[Any], arguments: list[Any]) -> Rows:
+        """Named keys are as quick as dense ones only if their positions are known."""
+        if not self._has_keys or not all(type(each) is int and abs(each) < MAX_DENSE_KEY for each in arguments):
+            return Rows(caches, own_keys, arguments)
+        are_named = int not in map(type, own_keys)
+        packed = np.frombuffer(b"".join(own_keys), NAMED_KEYS) if are_named else own_keys
+        return Rows(caches, packed, np.array(arguments, np.int64))
 
     def _locate(self, indices: Iterable[Any], bounds: Numbers) -> tuple[Numbers, Numbers]:
         """Each sample's member, and its index there. Bad indices raise what they do in a `ConcatDataset`."""
@@ -124,11 +155,21 @@ class Keys:
         caches = bounds.searchsorted(indices, "right") - 1
         return caches, indices - bounds[caches]
 
-    def _are_their_own_keys(self, caches: Numbers | int, indices: NDArray[Any]) -> bool:
+    def _are_positions(self, caches: Numbers | int, indices: NDArray[Any]) -> bool:
         is_integers = indices.dtype == np.int64 and indices.ndim == 1
         return is_integers and not np.count_nonzero(indices.view(np.uint64) >= self._limits[caches])
 
     @lazy
     def _limits(self) -> NDArray[np.uint64]:
-        """For each member, the indices below this are their own keys."""
-        return np.array([0 if each.subsets else dense_limit(each.length) for each in self._members], np.uint64)
+        """For each member, the indices below this can be keyed all at once."""
+        return np.array([each.positions if self._is_plain(each) else 0 for each in self._members], np.uint64)
+
+    def _is_plain(self, member: Member) -> bool:
+        return not member.subsets and (member.keys is not None) == self._has_keys
+
+    @lazy
+    def _joint_table(self) -> tuple[NDArray[np.void], Numbers]:
+        """The keys of all members, and where those of each start."""
+        tables = [np.empty(0, NAMED_KEYS) if each.keys is None else each.keys.table for each in self._members]
+        joint = tables[0] if len(tables) == 1 else np.concatenate(tables)
+        return joint, np.cumsum([0, *map(len, tables)])

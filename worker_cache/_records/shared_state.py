@@ -68,7 +68,9 @@ class Facts:
     #: Decodes that the checks have added, and how many of them only repeated a miss.
     check_decodes: int = 0
     repeats: int = 0
-    #: By the name of the user's code, how it has shown that it is random.
+    #: How many pairs of indices with one key have been found to have one sample.
+    twins_compared: int = 0
+    #: By the name of the user's code, how it has shown that it is random, or that its samples have no keys.
     random_code: dict[str, str] = dataclasses.field(default_factory=dict)
     #: Whether two decodes of a sample have shown that the generators are seeded from its index.
     seeds_from_index: bool = False
@@ -99,8 +101,7 @@ class SharedState:
         self.address = block.address
         #: Adds hits and misses to the run's totals.
         self.count = block.count
-        #: Memory for the table of checked records, and for the figures of a dataset that runs live.
-        self.table, self.scratch = block.table, block.scratch
+        self.area = block.area
         self._latest = (0, Facts())
         _states[self.address] = self
 

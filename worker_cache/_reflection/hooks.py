@@ -27,6 +27,8 @@ class Call:
     kwargs: dict[str, Any]
 
     def __call__(self) -> Any:
+        if (observer := _observers.get(id(self.function))) is not None:
+            observer[1](self)
         return self.function(*self.args, **self.kwargs)
 
 
@@ -48,6 +50,13 @@ _displaced: dict[Address, Any] = {}
 _WRAPPERS = (staticmethod, classmethod)
 #: By the id of their function, the hooks of native functions that do not name their module, as OpenCV's do not.
 _native_hooks: dict[int, Hook] = {}
+#: By the id of a function, that function and who is told of its calls.
+_observers: dict[int, tuple[Any, Callable[[Call], None]]] = {}
+
+
+def observe(function: Any, observer: Callable[[Call], None]) -> None:
+    """From now on, tell of each call of the function that a hook lets through or a `Call` makes, on any thread."""
+    _observers[id(function)] = function, observer
 
 
 class Hook:
@@ -65,7 +74,7 @@ class Hook:
         for handlers, context in (_answering.get(_NOBODY), _looking_on.get(_NOBODY)):
             if (handler := handlers.get(id(function))) is not None:
                 return handler(context, Call(function, args, kwargs))
-        return function(*args, **kwargs)
+        return Call(function, args, kwargs)()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_bound = instance is not None and hasattr(type(self.__wrapped__), "__get__")
@@ -127,14 +136,15 @@ class Hooks:
         self._hooks: dict[Address, tuple[Place, Hook]] = {}
         self._depth, self._is_in_place = 0, False
 
-    def add(self, function: Any, handler: Handler, places: Iterable[Place], module: str | None = None) -> None:
+    def add(self, function: Any, handler: Handler | None, places: Iterable[Place], module: str | None = None) -> None:
         """`module` is where the function is imported from, if it does not say so itself."""
         hook = Hook(function, module)
         if isinstance(function, types.BuiltinFunctionType) and function.__module__ is None:
             _native_hooks[id(function)] = hook
             copyreg.pickle(types.BuiltinFunctionType, _reduce_native)
         with registry_lock:
-            self._handlers[id(function)] = handler
+            if handler is not None:
+                self._handlers[id(function)] = handler
             for place in places:
                 self._hooks.setdefault((id(place.holder), place.name), (place, hook))
             if self._depth:

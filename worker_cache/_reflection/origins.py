@@ -17,6 +17,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from worker_cache._codec.classes import MAIN
 
 _SERVICE_PACKAGES = {
@@ -160,6 +162,21 @@ def file_behind(value: Any) -> str | None:
     return None
 
 
+def data_file_of(value: Any) -> str | None:
+    """The path of the file that a handle or a memory map reads, unless it is there to be written, as a log is."""
+    with contextlib.suppress(Exception):
+        if isinstance(value, np.memmap):
+            return os.fspath(value.filename) if value.filename and value.mode != "w+" else None
+        name = file_behind(value)
+        if name is not None and is_from(value, "h5py"):
+            return str(value.file.filename)
+        if name is not None and os.path.isdir(name):
+            return os.path.join(name, "data.mdb")
+        mode = name and getattr(value, "mode", None)
+        return None if isinstance(mode, str) and not mode.startswith("r") else name
+    return None
+
+
 def own_dict(value: object) -> Mapping[str, Any]:
     """An object's `__dict__`, without troubling its `__getattr__`."""
     try:
@@ -181,6 +198,10 @@ def functions_in(member: object) -> list[Any]:
     if isinstance(member, types.FunctionType) or "__wrapped__" in own_dict(member):
         return [member]
     return []
+
+
+def is_memoized(function: object) -> bool:
+    return "cache_parameters" in own_dict(function)
 
 
 def closure_values(function: types.FunctionType) -> list[Any]:

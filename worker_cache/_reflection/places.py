@@ -17,10 +17,40 @@ _MOST_OBJECTS, _MOST_ITEMS = 5000, 64
 _WRAPPERS = {Hook, staticmethod}
 
 
-def of_functions(functions: Iterable[Any], dataset: Any) -> dict[int, list[Place]]:
-    """By the id of each function, the globals, attributes, closures and partials that hold it."""
+def in_library(
+    module: types.ModuleType, paths: Iterable[str], dataset: Any, namespaces: Iterable[Any] | None = None
+) -> dict[str, list[Place]]:
+    """By their paths from the module, the places of those functions that this version has. Their own come first."""
+    homes = {path: home for path in paths if (home := _at_path(module, path)) is not None}
+    # A function of a module may have been imported by name, or be kept in an attribute.
+    elsewhere = of_functions([homes[path].function() for path in homes if "." not in path], dataset, namespaces)
+    return {path: [home, *elsewhere.get(id(home.function()), ())] for path, home in homes.items()}
+
+
+def _at_path(module: types.ModuleType, path: str) -> Place | None:
+    *holders, name = path.split(".")
+    holder: Any = module
+    for each in holders:
+        holder = getattr(holder, each, None)
+    if not hasattr(holder, name):
+        return None
+    place = Place(holder if isinstance(holder, type) else origins.own_dict(holder), name)
+    return None if place.get() is None else place
+
+
+def of_functions(
+    functions: Iterable[Any], dataset: Any, namespaces: Iterable[Any] | None = None
+) -> dict[int, list[Place]]:
+    """By the id of each function, the globals, attributes, closures and partials that hold it.
+
+    Beside what the dataset leads to, it looks in these namespaces, or else in those of all modules.
+    """
+    if namespaces is None:
+        modules = list(sys.modules.items())
+        namespaces = (origins.own_dict(module) for name, module in modules if not released.is_ours(name))
     found: dict[int, list[Place]] = {id(function): [] for function in functions}
-    for holder in {id(each): each for each in _holders(dataset)}.values() if found else ():
+    holders = itertools.chain(namespaces, _holders(dataset)) if found else ()
+    for holder in {id(each): each for each in holders}.values():
         if isinstance(holder, types.CellType):
             members = {"cell_contents": holder.cell_contents}
         elif isinstance(holder, functools.partial):
@@ -28,7 +58,7 @@ def of_functions(functions: Iterable[Any], dataset: Any) -> dict[int, list[Place
         else:
             members = dict(vars(holder) if isinstance(holder, type) else holder)
         if found.keys().isdisjoint(map(id, members.values())) and _WRAPPERS.isdisjoint(map(type, members.values())):
-            continue  # this is ten times as quick as the loop
+            continue  # this spares most holders the loop
         for name, member in members.items():
             held = member.__func__ if type(member) is staticmethod else member
             if (places := found.get(id(unhooked(held)))) is not None:
@@ -37,7 +67,6 @@ def of_functions(functions: Iterable[Any], dataset: Any) -> dict[int, list[Place
 
 
 def _holders(dataset: Any) -> Iterator[Any]:
-    yield from (origins.own_dict(module) for name, module in list(sys.modules.items()) if not released.is_ours(name))
     for value in itertools.islice(objects.reachable([dataset], _members), _MOST_OBJECTS):
         if type(value) is types.FunctionType:
             yield value.__globals__

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,13 @@ from typing import Any
 from worker_cache._cache.cache import Cache
 from worker_cache._errors import CacheWarning
 from worker_cache._records.disk.manifest import FILES, Manifest
+from worker_cache._records.keys import key_of_index
 from worker_cache._source import placeholders
 from worker_cache._source.calls.figures import Figures
 from worker_cache._source.calls.only import NamedCalls
 from worker_cache._source.calls.sample_read import Purpose, SampleRead
 from worker_cache._source.readers.known import KnownReaders
-from worker_cache._source.whole import DatasetSource
+from worker_cache._source.whole import DatasetSource, token_of
 from worker_cache._system import files
 from worker_cache._validity.change.watch import OriginalState, State
 from worker_cache._validity.source import Source
@@ -38,7 +40,8 @@ class LiveCalls:
     def __init__(self, cache: Cache, dataset: Any, source: Source, length: int | None) -> None:
         self._cache, self._name, self._length = cache, source.name, length
         only, fingerprint = cache.options.only, cache.options.fingerprint
-        self._calls = NamedCalls(only, dataset, fingerprint, source) if only else KnownReaders(dataset)
+        sources = cache.location.sources
+        self._calls = NamedCalls(only, dataset, fingerprint, source) if only else KnownReaders(dataset, sources)
         self.hooks = self._calls.hooks
         self._figures = Figures(cache.shared)
         #: How many samples in a row this process has read with no cached call.
@@ -72,7 +75,8 @@ class LiveCalls:
             # Files that were written just before the dataset went live are then old enough to be cached.
             time.sleep(max(self._ready_ns - time.time_ns(), 0) / 1e9)
             self._ready_ns = 0
-        is_revisit = purpose is not Purpose.ESTIMATING and self._figures.visit(index)
+        token = index if type(index) is int else key_of_index(index)
+        is_revisit = purpose is not Purpose.ESTIMATING and token is not None and self._figures.visit(token)
         return SampleRead(self._cache, self._figures, purpose, index, is_revisit=is_revisit)
 
     def _run(self, read: SampleRead, decode: Callable[[Any], Any], argument: Any) -> Any:
@@ -125,17 +129,17 @@ class LiveSource(DatasetSource):
     __slots__ = ("calls",)
 
     def __init__(self, cache: Cache, dataset: Any, files: Callable[[Any], Any] | None) -> None:
-        super().__init__(dataset, files, None, None)
+        super().__init__(dataset, files, None, dataclasses.replace(cache.options, decode_batch=None, keys=None))
         self.calls = LiveCalls(cache, dataset, self, self.length)
 
     def finish(self, stored: None, argument: Any) -> Any:
-        if self.drawn and argument in self.drawn:
-            return self.drawn.pop(argument)
+        if self.drawn and token_of(argument) in self.drawn:
+            return self.drawn.pop(token_of(argument))
         return self.calls.read(argument, self.decode, argument)
 
     def rehearse(self, argument: Any, purpose: Purpose) -> SampleRead:
         """Read a sample for the sake of the calls that it makes."""
-        self.drawn.pop(argument, None)
+        self.drawn.pop(token_of(argument), None)
         return self.calls.rehearse(argument, purpose, self.decode)
 
     def original_state(self) -> OriginalState:

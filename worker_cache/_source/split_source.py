@@ -11,6 +11,7 @@ from torch.utils.data import ConcatDataset
 from worker_cache._cache.cache import Cache
 from worker_cache._codec.compare import difference
 from worker_cache._records.disk.manifest import Manifest
+from worker_cache._records.options import Options
 from worker_cache._reflection import generators
 from worker_cache._reflection.copies import shallow_copy
 from worker_cache._reflection.draws import Draws
@@ -23,6 +24,8 @@ from worker_cache._system.messages import log
 from worker_cache._torch.datasets import length_of
 from worker_cache._validity import fallbacks
 from worker_cache._validity.change.watch import OriginalState
+from worker_cache._validity.files import listening
+from worker_cache._validity.files.noting import Noting
 
 #: Each sample of the proof costs two decodes.
 _SAMPLES_PROVED, _MOST_MEMBERS_PROVED = 2, 4
@@ -56,9 +59,9 @@ class SplitSource(DatasetSource):
         files: Callable[[Any], Any] | None,
         original: OriginalState | None,
         unsplit: Unsplit | None,
-        decode_batch: int | None,
+        options: Options,
     ) -> None:
-        super().__init__(split.copy, files, original, decode_batch)
+        super().__init__(split.copy, files, original, options)
         self.split, self.unsplit = split, unsplit
 
     def decode(self, argument: Any) -> Any:
@@ -121,7 +124,7 @@ class SplitSource(DatasetSource):
         return self.unsplit if is_split is False and not cache.is_closed else None
 
     def prove(self, cache: Cache, arguments: Iterable[Any]) -> None:
-        """Settle for the whole run whether the dataset is split. It stays open while no sample can be decoded."""
+        """Settle for the whole run whether the dataset is split. It stays open while no sample decodes or is stored."""
         shared = cache.shared
         with shared.checking(12 * cache.decoder.patience()):
             if shared.facts.is_split is not None:
@@ -131,7 +134,9 @@ class SplitSource(DatasetSource):
             attempt = functools.partial(self._try_samples, cache, list(arguments))
             # The steps are the unsplit dataset's too, which must take what they write for its own work.
             watch = (self if self.unsplit is None else self.unsplit.source).watch
-            is_split, objection = (True, None) if is_known else watch.decoding(attempt)[0]
+            is_split, objection = (None, None) if is_known else listening.aside(watch.decoding, attempt)[0]
+            if is_split is None and (is_known or cache.contents().entries > 0):
+                is_split = True
             with shared.editing() as facts:
                 facts.is_split = is_split
         if objection is not None:
@@ -148,7 +153,8 @@ class SplitSource(DatasetSource):
                 facts.check_decodes += 2
             try:
                 with generators.preserved([*held, *self.watch.generators]) as start:
-                    uses.append(self.watch.decoding(self._try_sample, argument, start, list(held))[0])
+                    attempt = functools.partial(self._try_sample, argument, start, list(held))
+                    uses.append(self.watch.decoding(Noting(self.watch.files).during, attempt)[0])
             except Unsplittable as refusal:
                 return False, str(refusal)
             except Exception:  # the read that follows raises it, if this sample was asked for
@@ -159,6 +165,9 @@ class SplitSource(DatasetSource):
     def _samples_to_prove(self, arguments: list[Any]) -> list[Any]:
         dataset = self.split.original
         if not isinstance(dataset, ConcatDataset):
+            has_positions = all(type(each) is int for each in arguments)
+            if not has_positions:  # such indices may not be hashable
+                return list({id(each): each for each in arguments}.values())[:_SAMPLES_PROVED]
             candidates = [*arguments, *range(length_of(dataset) or 0)[:_SAMPLES_PROVED]]
             return list(dict.fromkeys(candidates))[:_SAMPLES_PROVED]
         # The first sample of each kind of member, starting with those that have a cut.

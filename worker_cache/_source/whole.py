@@ -2,39 +2,56 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgpack
+import numpy as np
+from numpy.typing import NDArray
 
 from worker_cache._records import keys
-from worker_cache._records.stores.protocol import Key
+from worker_cache._records.options import Options
+from worker_cache._records.sample_keys import are_among
+from worker_cache._records.stores.protocol import NAMED_KEYS, Key
 from worker_cache._reflection.draws import Draws
 from worker_cache._source import image_transforms
 from worker_cache._torch.datasets import length_of
 from worker_cache._validity import fallbacks
 from worker_cache._validity.change.watch import OriginalState, Watch
-from worker_cache._validity.source import Source
+from worker_cache._validity.source import Source, spread
 
 BATCHED = ("__getitems__",)
+_MOST_EXPECTED, _MOST_SEARCHED = 32, 1 << 16
 
 
 class DatasetSource(Source):
-    __slots__ = ("_dataset", "_decode_batch", "_for_samples", "asked_batch_size", "drawn", "length")
+    __slots__ = (
+        "_dataset",
+        "_decode_batch",
+        "_expected",
+        "_for_samples",
+        "asked_batch_size",
+        "drawn",
+        "keys",
+        "length",
+    )
 
     can_go_live = True
 
     def __init__(
-        self, dataset: Any, files: Callable[[Any], Any] | None, original: OriginalState | None, decode_batch: int | None
+        self, dataset: Any, files: Callable[[Any], Any] | None, original: OriginalState | None, options: Options
     ) -> None:
-        self._dataset, self._decode_batch = dataset, decode_batch
+        self._dataset, self._decode_batch, self.keys = dataset, options.decode_batch, options.keys
+        #: By key, arguments that their entries cannot tell.
+        self._expected: dict[Key, Any] = {}
         #: While `warm` runs, its own `batch_size`.
         self.asked_batch_size: int | None = None
         self.name = f"{type(dataset).__name__}.__getitem__"
         self.length = length_of(dataset)
-        #: By argument, a sample that showed the dataset to be random, and has yet to be served.
+        #: By `token_of` its argument, a sample that showed the dataset to be random, and has yet to be served.
         self.drawn: dict[Any, Any] = {}
-        self.watch = Watch(dataset, original, length=self.length, also_calls=BATCHED if decode_batch else ())
+        self.watch = Watch(dataset, original, length=self.length, also_calls=BATCHED if self._decode_batch else ())
         self.files = files
         self._for_samples: tuple[object, Any] = (None, None)
 
@@ -48,7 +65,7 @@ class DatasetSource(Source):
     def take_back(self, argument: Any, sample: Any, draws: Draws) -> None:
         # Decoding it again lets its files be cached, but only the generators can be put back, and only our own draws.
         if self.watch.keeps_state() or not draws.ran_alone:
-            self.drawn[argument] = sample
+            self.drawn[token_of(argument)] = sample
         else:
             draws.undo()
 
@@ -95,15 +112,36 @@ class DatasetSource(Source):
         return f"sample {argument!r}"
 
     def label(self, key: Key, argument: Any) -> bytes:
-        return b"" if isinstance(key, int) or not _is_builtin(argument) else keys.index_label(argument)
+        is_told_by_its_index = self.keys is None and isinstance(key, bytes) and _is_builtin(argument)
+        return keys.index_label(argument) if is_told_by_its_index else b""
+
+    def expect(self, arguments: Mapping[Key, Any]) -> None:
+        """These are about to be read, so a spot check may use them. It finds positions by itself."""
+        others = ((key, argument) for key, argument in arguments.items() if type(argument) is not int)
+        self._expected = dict(itertools.islice(others, _MOST_EXPECTED))
+
+    def keys_to_try(self, stored: NDArray[Any], count: int) -> list[Key]:
+        if self.keys is not None and stored.dtype == NAMED_KEYS:
+            table = self.keys.table
+            positions = np.unique(np.linspace(0, len(table) - 1, min(len(table), _MOST_SEARCHED), dtype=np.int64))
+            positions = positions[are_among(table[positions], stored)]
+            # Adding a sample moves the last one, which shows if samples depend on their positions.
+            chosen = [*positions[-1:].tolist(), *spread(positions, count)]
+            self._expected = {**{self.keys.of(position): position for position in chosen}, **self._expected}
+        return list(dict.fromkeys([*self._expected, *spread(stored, count)])) if len(stored) else []
 
     def recall(self, key: Key, label: bytes) -> Any:
-        if isinstance(key, int):
-            return key
+        if isinstance(key, int) or key in self._expected:
+            return self._expected.get(key, key)
         try:
             return keys.labelled_index(label)
         except (ValueError, TypeError, msgpack.UnpackException):
             return None
+
+
+def token_of(argument: Any) -> Key:
+    """The same for each read of one sample, unless its index has no key."""
+    return argument if type(argument) is int else keys.key_of_index(argument) or id(argument)
 
 
 def _is_builtin(index: Any) -> bool:

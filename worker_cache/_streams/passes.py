@@ -15,9 +15,10 @@ from xxhash import xxh3_64_intdigest
 from worker_cache._cache.cache import Cache
 from worker_cache._errors import CacheError, CacheWarning, GoesLive, StaleCacheWarning, UncacheableError
 from worker_cache._records.disk import folder as folders
-from worker_cache._records.disk import recordings
+from worker_cache._records.disk import recordings, source_files
 from worker_cache._records.disk.folder import Folder
 from worker_cache._records.disk.recordings import Ending, Shard
+from worker_cache._records.disk.source_files import SourceFile
 from worker_cache._records.keys import named_key
 from worker_cache._records.location import FAULTS
 from worker_cache._records.shared_state import PassPlan
@@ -25,6 +26,7 @@ from worker_cache._streams.cursor import Cursor
 from worker_cache._streams.planning import Planner, note_agreement
 from worker_cache._streams.reading import RecordingReader, content_of, open_recording
 from worker_cache._streams.watched import END, WatchedStream, opened
+from worker_cache._validity.files.opened import ChangedInUse
 from worker_cache._validity.guard import SHARED_PIPE
 from worker_cache._validity.source import Source
 
@@ -145,7 +147,9 @@ class Pass:
     def _record(self) -> Generator[Any, None, None]:
         with self._new_recording() as folder:
             count = 0
+            sources: dict[SourceFile, None] = {}
             for sample in self._decoded():
+                folder = self._note_files(folder, sources)
                 try:
                     raw, entry = self._cache.filler.pack(count, sample, None if folder is None else self._pass_id)
                 except UncacheableError as error:
@@ -162,11 +166,25 @@ class Pass:
                     if folder is not None:
                         folders.remove(folder.path)
                 raise GoesLive
-            mark = recordings.end_mark(
-                self._location.manifest.seed, Ending(self._pass_id, count, self._state.changes, self._files)
-            )
+            folder = self._note_files(folder, sources, is_at_end=True)
+            ending = Ending(self._pass_id, count, self._state.changes, self._files, source_files.pack(sources))
+            mark = recordings.end_mark(self._location.manifest.seed, ending)
             if folder is not None and self._write(folder, recordings.END, mark):
                 note_agreement(self._shared, self._pass_id, self._state)
+
+    def _note_files(
+        self, folder: Folder | None, sources: dict[SourceFile, None], *, is_at_end: bool = False
+    ) -> Folder | None:
+        """Add the files that the stream has read lately. Returns the folder to go on recording into, if any."""
+        assert self._stream is not None
+        notings, self._stream.files = self._stream.files, []
+        try:
+            for each in notings if folder is not None else ():
+                sources.update(dict.fromkeys(itertools.chain(*each.sources()) if is_at_end else each.own_sources()))
+        except ChangedInUse as change:
+            self._shared.warn("changed in use", StaleCacheWarning, change.message(self._source.name))
+            return None
+        return folder
 
     def _write(self, folder: Folder, key: int | bytes, raw: bytearray) -> bool:
         state = self._source.watch.state()

@@ -15,6 +15,7 @@ from worker_cache._records.shared_state import SharedState
 from worker_cache._reflection import generators
 from worker_cache._streams.reading import RecordingReader, content_of, ending_of
 from worker_cache._streams.watched import END, WatchedStream
+from worker_cache._system.messages import log
 from worker_cache._validity.change.watch import State
 from worker_cache._validity.decoder import Fresh
 from worker_cache._validity.source import Source
@@ -29,6 +30,8 @@ class Plan(NamedTuple):
 RECORD, LIVE = Plan(), Plan(may_record=False)
 
 CHECKS = 2
+#: The check reads only the start of a stream, and so at most about this many of its files.
+_FIRST_FILES = 64
 
 
 def note_agreement(shared: SharedState, pass_id: int, state: State) -> None:
@@ -62,11 +65,21 @@ class Planner:
                 "source", StaleCacheWarning, f"A source file of {self._source.name} has changed. It is recorded again."
             )
             return RECORD
+        sources = self._location.sources
+        if not all(sources.are_current(each.sources) for each in endings if each):
+            log.info("A source file of %s has changed, so it is recorded again.", self._source.name)
+            return RECORD
         # A few samples cannot show that a changed stream was not lengthened or filtered.
         if endings[0].state not in (state.changes, state.earlier_digest or state.changes):
             self._warn_stale("stale", f"reads {state.names or 'state'}, which has changed, so it is recorded again")
             return RECORD
         if (pass_id, state[:2]) in self._shared.facts.trusted_recordings or not options.spot_check:
+            return Plan(pass_id)
+        # A recording outlives its sources, and cannot be compared without them.
+        if any(
+            file.is_gone() for each in endings if each for file in (sources.files_in(each.sources) or ())[:_FIRST_FILES]
+        ):
+            note_agreement(self._shared, pass_id, state)
             return Plan(pass_id)
         if self._cache.decoder.checks_left() < CHECKS:
             return Plan(pass_id) if state.changes or state.incidental else RECORD

@@ -10,6 +10,7 @@ from worker_cache._cache.cache import Cache
 from worker_cache._reflection import generators
 from worker_cache._reflection.draws import Draws
 from worker_cache._streams.reading import RecordingReader
+from worker_cache._validity.files.noting import Noting
 from worker_cache._validity.source import Source
 
 #: Follows the last sample of a stream.
@@ -33,6 +34,8 @@ class WatchedStream(Iterator[Any]):
         #: Samples that a check has taken, and that come next.
         self.put_back: collections.deque[Any] = collections.deque()
         self.has_drawn = False
+        #: The files of each sample that has been taken, until a recording takes them from here.
+        self.files: list[Noting] = []
         #: Those inside the running stream. If it has drawn its order, it may have seeded them by that draw.
         self._own_generators = generators.Held()
         #: If the first sample may have seeded the generators: those, their states after it, and its digest.
@@ -44,7 +47,8 @@ class WatchedStream(Iterator[Any]):
         if self._cache.is_random(self._source):
             return next(self._samples)
         draws = Draws(self._source.watch, self._own_generators.that_tell())
-        sample = draws.during(next, self._samples)
+        self.files.append(Noting(self._source.watch.files))
+        sample = draws.during(self.files[-1].during, next, self._samples)
         is_order = self._shuffles and (self._position == 0 or sample is END)
         self.has_drawn |= draws.drew
         if draws.drew and not is_order:

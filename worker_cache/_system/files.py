@@ -111,6 +111,15 @@ def keep_pipes_from_programs() -> None:
                 os.set_inheritable(fd, False)
 
 
+def open_but_deleted() -> set[bytes]:
+    """The paths at which this process has only files open that are no longer there."""
+    targets = set()
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            targets.add(os.fsencode(os.readlink(f"/proc/self/fd/{fd}")))
+    return {each.removesuffix(b" (deleted)") for each in targets} - targets
+
+
 def tick_ns(time_ns: int) -> int:
     """How long the file system that has given this time may go on giving it."""
     has_whole_seconds = time_ns % 10**9 == 0

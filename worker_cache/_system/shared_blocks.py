@@ -8,6 +8,7 @@ large table, which takes memory only where it is used.
 from __future__ import annotations
 
 import contextlib
+import enum
 import mmap
 import os
 import secrets
@@ -41,6 +42,14 @@ _BUFFER_SIZE = (_BLOCK_SIZE - _HEADER_SIZE) // 2
 _EDIT_LOCK, _FIRST_PROCESS_LOCK, _FIRST_BLOCK_LOCK = 1, 16, 1024
 
 _pools: weakref.WeakValueDictionary[str, _Pool] = weakref.WeakValueDictionary()
+
+
+class Area(enum.IntEnum):
+    """Where each part of a block's table starts."""
+
+    CHECKED_RECORDS = 0
+    COMPARED_FILES = 3 << 30
+    FIGURES = _TABLE_SIZE - (32 << 20)
 
 
 class BlockAddress(NamedTuple):
@@ -169,20 +178,13 @@ class SharedBlock:
         file.extend(offset + size)
         return offset
 
-    def table(self, size: int) -> NDArray[np.uint8]:
-        """The start of the table, which any process may write to. Failing that, zeros of this process's own."""
-        return self._part_of_table(0, size)
-
-    def scratch(self, size: int) -> NDArray[np.uint8]:
-        """The same for its end, which the start never reaches. `size` is a number of whole pages."""
-        return self._part_of_table(_TABLE_SIZE - size, size)
-
-    def _part_of_table(self, offset: int, size: int) -> NDArray[np.uint8]:
+    def area(self, area: Area, size: int) -> NDArray[np.uint8]:
+        """A part of the table, which any process may write to. Failing that, zeros of this process's own."""
         with contextlib.suppress(OSError):  # there is a limit on file sizes
             if not self._words[_TABLE]:
                 with self.editing():
                     self._words[_TABLE] = self._words[_TABLE] or self._reserve(_TABLE_SIZE)
-            return map_inherited(self._pool.file, self._words[_TABLE] + offset, size)
+            return map_inherited(self._pool.file, self._words[_TABLE] + area, size)
         return np.zeros(size, np.uint8)
 
     def write(self, value: bytes) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from worker_cache._codec import rounding
 from worker_cache._codec.compare import difference, differences
@@ -20,6 +20,8 @@ from worker_cache._reflection import generators
 from worker_cache._reflection.draws import Draws
 from worker_cache._system.messages import log
 from worker_cache._validity.change.watch import State
+from worker_cache._validity.files import listening
+from worker_cache._validity.files.noting import Noting
 from worker_cache._validity.source import Source
 
 T = TypeVar("T")
@@ -46,6 +48,8 @@ class Fresh(NamedTuple):
     state: State | None
     #: Why the sample must not be stored, if it must not.
     objection: str | None
+    #: The files that it has read.
+    files: Noting
     #: What it did to the generators, if that was watched.
     draws: Draws | None = None
     #: Set once the sample has been through the codec, unless it cannot be cached.
@@ -69,10 +73,12 @@ class Decoder:
         """The user's code and nothing else. Its errors pass through."""
         return self._timed(source, source.decode, argument)[0]
 
-    def _timed(self, source: Source, decode: Callable[[Any], T], argument: Any) -> tuple[T, State | None]:
-        start = time.monotonic()
+    def _timed(self, source: Source, decode: Callable[[Any], T], argument: Any) -> tuple[T, State | None, Noting]:
+        start, files = time.monotonic(), Noting(source.watch.files)
         try:
-            return source.watch.decoding(decode, argument)
+            result, state = source.watch.decoding(files.during, decode, argument)
+            files.pass_on()
+            return result, state, files
         finally:
             seconds = time.monotonic() - start
             if seconds > max(2 * self._slowest, 0.1):
@@ -83,8 +89,8 @@ class Decoder:
     def _observed(self, source: Source, argument: Any) -> Fresh:
         draws = Draws(source.watch)
         decode = functools.partial(draws.during, source.decode_observed)
-        (sample, objection), state = self._timed(source, decode, argument)
-        return Fresh(sample, state, objection, draws)
+        (sample, objection), state, files = self._timed(source, decode, argument)
+        return Fresh(sample, state, objection, files, draws)
 
     def patience(self) -> float:
         """How long to wait for another process's decode before taking it for stalled."""
@@ -93,10 +99,11 @@ class Decoder:
     def checks_left(self) -> int:
         return CHECK_BUDGET - self._shared.facts.check_decodes
 
-    def miss(self, source: Source, argument: Any, state: State | None) -> tuple[Any, bool]:
+    def miss(self, source: Source, argument: Any, state: State | None) -> tuple[Fresh, bool]:
         """Decode a sample. Returns it, and whether it may be stored in the folder of `state`. Raises GoesLive."""
         if self._has_gone_uncached(source) or not source.may_draw:
-            return self.call(source, argument), not source.may_draw
+            sample, state, files = self._timed(source, source.decode, argument)
+            return Fresh(sample, state, None, files), not source.may_draw
         start = time.monotonic()
         fresh = self._observed(source, argument)
         is_quick = time.monotonic() - start < _TOO_SLOW_TO_REPEAT
@@ -106,7 +113,7 @@ class Decoder:
                 source.take_back(argument, fresh.sample, fresh.draws)
             message = f"{source.describe(argument)}: {source.name} {fresh.objection}"
             self._shared.warn("fallback", CacheWarning, message)
-            return fresh.sample, False
+            return fresh, False
         is_repeatable = True
         if self._location.serves_frozen_draws():
             self._freeze(source, fresh)
@@ -121,11 +128,11 @@ class Decoder:
             if fresh.layout is not None:
                 self._repeat(source, argument, fresh)
         if not self.must_not_cache(source):
-            return fresh.sample, is_repeatable and state is not None and fresh.belongs_to(state)
+            return fresh, is_repeatable and state is not None and fresh.belongs_to(state)
         if source.can_go_live and fresh.draws is not None:
             source.take_back(argument, fresh.sample, fresh.draws)
             raise GoesLive
-        return fresh.sample, False
+        return fresh, False
 
     def _has_gone_uncached(self, source: Source) -> bool:
         """Raises GoesLive instead if it can."""
@@ -155,8 +162,8 @@ class Decoder:
         """Decode a batch. The result is empty if its samples have to be decoded singly. Raises GoesLive."""
         self._has_gone_uncached(source)
         is_first, draws = self._shared.facts.batches_agree is None, Draws(source.watch)
-        samples, state = self._timed(source, functools.partial(draws.during, source.decode_many), arguments)
-        batch = [Fresh(sample, state, None, draws) for sample in samples or ()]
+        samples, state, files = self._timed(source, functools.partial(draws.during, source.decode_many), arguments)
+        batch = [Fresh(sample, state, None, files, draws) for sample in samples or ()]
         if draws.drew and not self._location.serves_frozen_draws():
             draws.undo()  # single decodes will show which samples draw
             return []
@@ -202,8 +209,9 @@ class Decoder:
         # A model in half precision may give float32, so decode the sample in a batch to see how much it rounds.
         samples = [single.sample]
         with contextlib.suppress(Exception):  # a companion may be a bad file
-            samples = self._timed(source, source.decode_many, source.with_companions(argument))[0] or samples
-        batched = self._comparable(source, Fresh(samples[0], None, None)).sample
+            companions = source.with_companions(argument)
+            samples = listening.aside(self._timed, source, source.decode_many, companions)[0] or samples
+        batched = self._comparable(source, Fresh(samples[0], None, None, single.files)).sample
         noise = rounding.distance(batched, single.sample)
         if noise > rounding.MOST:
             self._stop_batches(source, batched, single.sample)
@@ -244,7 +252,7 @@ class Decoder:
         """One extra decode. The caller puts the generators back."""
         with self._shared.editing() as facts:
             facts.check_decodes += 1
-        return self._comparable(source, self._observed(source, argument))
+        return self._comparable(source, listening.aside(self._observed, source, argument))
 
     def _comparable(self, source: Source, fresh: Fresh) -> Fresh:
         fresh = self._through_codec(fresh)
@@ -276,6 +284,17 @@ class Decoder:
         else:
             message = _NOT_CACHED.format(name=source.name, evidence=evidence)
             self._shared.warn(f"random {source.name}", FrozenRandomnessWarning, message)
+
+    def go_live_without_a_key(self, source: Source, index: Any) -> NoReturn:
+        evidence = f"is indexed by a {type(index).__name__}, which we cannot make a key of"
+        with self._shared.editing() as facts:
+            facts.random_code.setdefault(source.name, evidence)
+        message = (
+            f"{source.name} {evidence}. So it runs live, on every read, and only the files that it decodes are "
+            "cached. If the same indices come again in every epoch, pass key= to cache whole samples."
+        )
+        self._shared.warn("unkeyed", CacheWarning, message)
+        raise GoesLive
 
     def heed_mark(self, source: Source, folder: Folder | None) -> None:
         """A cache that is marked as frozen shows that its dataset is random."""

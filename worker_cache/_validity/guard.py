@@ -24,7 +24,7 @@ from worker_cache._records.shared_state import Facts
 from worker_cache._records.stores.protocol import Key
 from worker_cache._system import processes
 from worker_cache._system.calls import Calls
-from worker_cache._validity import policy, spot_check
+from worker_cache._validity import policy, spot_check, twins
 from worker_cache._validity.change.watch import State
 from worker_cache._validity.decoder import Decoder
 from worker_cache._validity.policy import Reason, Situation, Step, Verdict
@@ -77,6 +77,12 @@ class Guard:
         With `settle`, make now the checks that would otherwise be made as entries are read. Without `may_decode`, no
         check is made, and the answer is what is known so far.
         """
+        if source.keys is not None and twins.are_unchecked(source.keys, self._shared):
+            if not may_decode or threading.get_ident() in self._comparisons.threads():
+                access, _ = self._assess(source, source.watch.state(keys), must_settle=False)
+                return access and access._replace(verdict=min(access.verdict, Verdict.OPEN))
+            with self._shared.checking(12 * self._decoder.patience()):
+                self._comparisons.run(twins.check, source.keys, self._shared, self._decoder, source)
         state = source.watch.state(keys)
         # The last answer holds while the dataset, the run's facts and the folder are the same, in the same process.
         settled: tuple[Facts, int, Access] | None = self._location.settled
@@ -116,7 +122,7 @@ class Guard:
         if folder.locks is None:
             return False
         with folder.locks.holding(FIRST_ENTRY_LOCK) as held:
-            if not held or len(folder.store.dense_keys()) or folder.store.named_keys():
+            if not held or len(folder.store.dense_keys()) or len(folder.store.named_keys()):
                 return False
             if write():
                 self._publish(access.state, {folder: Verdict.SETTLED})
@@ -189,7 +195,7 @@ class Guard:
         return max(min(wanted, self._decoder.checks_left() - 1), 0 if is_later else 1)
 
     def _new_check(self, source: Source, state: State) -> SpotCheck:
-        return SpotCheck(self._decoder, source, state, self._location.options.allow_pickle)
+        return SpotCheck(self._decoder, source, state, self._location)
 
     def _publish(
         self, state: State, verdicts: dict[Folder, Verdict], variant: int | None = None, matches: int = 0
@@ -229,7 +235,7 @@ class Guard:
                 folder = access.folder if variant == current else location.open(location.path_of(variant))
                 if folder in rejected or self._verdict(folder, state) is Verdict.REJECTED:
                     continue
-                keys = self._keys_to_try(folder, state, check, bool(other_variants))
+                keys = self._keys_to_try(source, folder, state, check, bool(other_variants))
             except FAULTS as error:
                 return location.report(error)
             if not keys:
@@ -249,10 +255,12 @@ class Guard:
         elif empty not in (None, current):
             self._publish(state, {}, empty)
 
-    def _keys_to_try(self, folder: Folder, state: State, check: SpotCheck, has_other_variants: bool) -> list[Key]:
+    def _keys_to_try(
+        self, source: Source, folder: Folder, state: State, check: SpotCheck, has_other_variants: bool
+    ) -> list[Key]:
         """Empty if the folder is."""
         dense = folder.store.dense_keys()
-        keys = spot_check.spread(dense if len(dense) else folder.store.named_keys(), self._checks_due(folder, state))
+        keys = source.keys_to_try(dense if len(dense) else folder.store.named_keys(), self._checks_due(folder, state))
         self._location.note_structure_checked(folder)
         if not keys or not has_other_variants:
             return keys
@@ -277,9 +285,11 @@ class Guard:
             differs_at = key if type(key) is int else None
             location.open(location.path_of(variant), dataclasses.replace(location.manifest, differs_at=differs_at))
         self._publish(state, rejected, variant)
+        cure = "If files change that we cannot see it read, pass source_files= to rebuild only their samples."
+        if source.keys is not None:
+            cure = f"Most likely key= leaves out something that the sample depends on, such as its label. {cure}"
         message = (
-            f"{found}, although the code and state look the same, so a new cache starts at {location.path}. "
-            "If the source files change, pass source_files= to rebuild only their samples."
+            f"{found}, although the code and state look the same, so a new cache starts at {location.path}. {cure}"
         )
         self._shared.warn("stale", StaleCacheWarning, message)
 

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
+import random
 from collections.abc import Callable
 from typing import Any
 
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from worker_cache._records.disk.record import Record
+from worker_cache._records.sample_keys import SampleKeys
 from worker_cache._records.stores.protocol import Key
 from worker_cache._reflection.draws import Draws
 from worker_cache._validity.change.watch import OriginalState, Watch
+from worker_cache._validity.files import listening
 
 
 class Source:
@@ -32,6 +37,8 @@ class Source:
     may_seed = True
     #: Whether code that draws goes on live. Otherwise it goes on uncached, with a warning.
     can_go_live = False
+    #: Those that a dataset's `key=` gives.
+    keys: SampleKeys | None = None
 
     @property
     def batch_size(self) -> int:
@@ -82,13 +89,17 @@ class Source:
         """What to store so that `recall` can find the argument again."""
         return b""
 
+    def keys_to_try(self, stored: NDArray[Any], count: int) -> list[Key]:
+        """Given the keys in a folder, some for a spot check of so many samples. It is empty only if they are."""
+        return spread(stored, count)
+
     def recall(self, key: Key, label: bytes) -> Any:
         """The argument of a stored entry, or None if it cannot be known."""
         return None
 
-    def is_current(self, argument: Any, stamp: int) -> bool:
-        """Whether a sample's files are as they were when it got this stamp."""
-        return self.files is None or stamp == self.stamp(argument)
+    def is_current(self, argument: Any, stored: Record) -> bool:
+        """Whether the files that are compared on every read are as they were when this was stored."""
+        return self.files is None or stored.stamp == self.stamp(argument)
 
     def stamp(self, argument: Any) -> int:
         """A digest of the names, sizes and times of a sample's files. 0 if they are not tracked."""
@@ -97,6 +108,7 @@ class Source:
         paths = self.files(argument)
         stamp = 0
         for path in [paths] if isinstance(paths, (str, bytes, os.PathLike)) else _paths(paths):
+            listening.tell(path)  # for a miss around this read
             try:
                 stat = os.stat(path)
                 state = b"%d %d" % (stat.st_size, stat.st_mtime_ns)
@@ -104,6 +116,15 @@ class Source:
                 state = b"missing"
             stamp = xxh3_64_intdigest(os.fsencode(path).rpartition(b"/")[2] + b"/" + state, stamp)
         return stamp | 1
+
+
+def spread(keys: NDArray[Any], count: int) -> list[Any]:
+    """Keys from all over an array: one from each of `count` stretches, then more in case those cannot be used."""
+    chooser = random.Random()  # other keys in every run, so that the runs together cover more
+    size, stretches = len(keys), min(count, len(keys))
+    bounds = [(part * size // stretches, (part + 1) * size // stretches) for part in range(stretches)]
+    places = dict.fromkeys(chooser.randrange(*bound) for _ in range(4) for bound in bounds)
+    return list(map(keys.item, places))
 
 
 def _paths(found: Any) -> list[Any]:

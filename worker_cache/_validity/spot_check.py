@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import random
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -46,15 +45,6 @@ class Outcome(NamedTuple):
     mismatch: Mismatch | None = None
 
 
-def spread(keys: Any, count: int) -> list[Key]:
-    """Keys from all over a sequence: one from each of `count` stretches, then more in case those cannot be used."""
-    chooser = random.Random()  # other keys in every run, so that the runs together cover more
-    size, stretches = len(keys), min(count, len(keys))
-    bounds = [(part * size // stretches, (part + 1) * size // stretches) for part in range(stretches)]
-    places = dict.fromkeys(chooser.randrange(*bound) for _ in range(4) for bound in bounds)
-    return [key if isinstance(key := keys[place], bytes) else int(key) for place in places]
-
-
 def stored_candidates(
     location: Location, folder: Folder, source: Source, keys: Iterable[Key], writer: int
 ) -> Iterator[Candidate]:
@@ -68,7 +58,7 @@ def stored_candidates(
         if not isinstance(found, Record) or found.writer == writer:
             continue
         argument = source.recall(key, found.label)
-        if argument is not None and source.is_current(argument, found.stamp):
+        if argument is not None and source.is_current(argument, found):
             yield Candidate(key, argument, found)
 
 
@@ -111,8 +101,11 @@ class _Votes:
 class SpotCheck:
     """One round of checks. It remembers its decodes, so comparing them with a second folder costs none."""
 
-    def __init__(self, decoder: Decoder, source: Source, state: State, allow_pickle: bool) -> None:
-        self._decoder, self._source, self._state, self._allow_pickle = decoder, source, state, allow_pickle
+    def __init__(self, decoder: Decoder, source: Source, state: State, location: Location) -> None:
+        self._decoder, self._source, self._state = decoder, source, state
+        self._sources, self._allow_pickle = location.sources, location.options.allow_pickle
+        #: How many of the latest candidates could not be decoded, because their files are gone.
+        self._gone = 0
         self._fresh: dict[Key, list[Fresh]] = {}
         self._is_random = False
         self._has_repeated = False
@@ -123,8 +116,20 @@ class SpotCheck:
         return list(self._fresh)
 
     def run(self, candidates: Iterable[Candidate], count: int) -> Outcome:
+        self._gone = 0
         with generators.preserved(self._source.watch.generators):
-            return self._run(iter(candidates), count, time.monotonic() + _SECONDS)
+            outcome = self._run(filter(self._has_its_files, candidates), count, time.monotonic() + _SECONDS)
+        # A cache outlives its sources, and the search for a sample to compare must end.
+        return Outcome(self._gone, self._gone >= count) if outcome == Outcome(0) and self._gone else outcome
+
+    def _has_its_files(self, candidate: Candidate) -> bool:
+        """A changed file costs only its own entries, so it must not count against the cache."""
+        files = self._sources.files_in(candidate.record.sources)
+        if files is None or any(file.has_changed() for file in files):
+            return False
+        is_gone = any(file.is_gone() for file in files)
+        self._gone += is_gone
+        return not is_gone
 
     def _run(self, candidates: Iterator[Candidate], count: int, deadline: float) -> Outcome:
         votes, compared = _Votes(), list[Candidate]()

@@ -68,7 +68,7 @@ def summarize(path: Path, *, sample: bool = False) -> Summary:
         for part in folders.recordings_in(path) or [path]:
             with _opened(part, found.manifest.backend) as store:
                 dense = store.dense_keys()
-                named = [key for key in store.named_keys() if key != recordings.END]
+                named = [key for key in store.named_keys().tolist() if key != recordings.END]
                 found.entries += len(dense) + len(named)
                 if part != path:
                     endings[Shard.named(part.name)] = recordings.read_ending(store, found.manifest.seed)
@@ -126,7 +126,7 @@ def verify(path: Path, *, repair: bool) -> Findings:
 
 
 def _verify_entries(store: Store, seed: int, findings: Findings, repair: bool) -> None:
-    for key in (*store.dense_keys().tolist(), *store.named_keys(), *store.broken_keys()):
+    for key in (*store.dense_keys().tolist(), *store.named_keys().tolist(), *store.broken_keys()):
         # Twice: a slot that is being written looks like damage for a moment.
         problem = _problem(store, key, seed) and _problem(store, key, seed)
         findings.checked += key != recordings.END

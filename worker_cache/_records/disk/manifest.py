@@ -12,7 +12,7 @@ from typing import Any
 from worker_cache._errors import CacheError, DamageError
 from worker_cache._system import files
 
-FORMAT = 1
+FORMAT = 2
 NAME = "manifest.json"
 DRAFT = "manifest.draft"
 MAX_SIZE = 4 << 20
@@ -21,6 +21,8 @@ BACKENDS = ("mmap", "lmdb")
 NO_DRAWS, FROZEN = "none", "frozen"
 #: The kind of the cache that holds what the known readers have decoded, for all datasets.
 FILES = "files"
+#: The part of an identity which says that entries are found by `key=`.
+KEYED = "keys"
 
 _MAX_PARTS = 5000
 _TYPES: dict[str, Any] = {
@@ -57,6 +59,10 @@ class Manifest:
     steps: str = ""
     #: NO_DRAWS, FROZEN, or nothing for a cache whose samples were not watched for draws.
     draws: str = ""
+    #: A folder keeps the version that it was made with, so the release that made it can go on using it.
+    format: int = FORMAT
+    #: The dataset's attributes and variables that `key=` would leave out of its identity. The file does not have them.
+    tables: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, kind: str, name: str, backend: str, length: int | None, parts: dict[str, str]) -> Manifest:
@@ -97,6 +103,11 @@ class Manifest:
             return ["only the samples differ" if self.identity == earlier.identity else "code that it reaches changed"]
         return sorted(phrases, key=lambda phrase: " changed" not in phrase)
 
+    def differs_only_in_its_samples(self, earlier: Manifest) -> bool:
+        labels = {label for label, _ in self.parts.items() ^ earlier.parts.items()}
+        names = {label.removeprefix("attribute ").partition(" (used by")[0] for label in labels}
+        return bool(names) and names <= {"length", *self.tables}
+
     def explain(self, earlier: Manifest) -> str:
         phrases = self.differences(earlier)
         return "; ".join(phrases[:6]) + (f"; and {len(phrases) - 6} more" if len(phrases) > 6 else "")
@@ -107,7 +118,8 @@ def _digest(value: Any) -> str:
 
 
 def write(folder: Path, manifest: Manifest) -> None:
-    fields = {"format": FORMAT, "tool": "worker-cache", **dataclasses.asdict(manifest)}
+    fields = {"format": manifest.format, "tool": "worker-cache", **dataclasses.asdict(manifest)}
+    del fields["tables"]
     fields["witness"] = fields.pop("differs_at")
     text = json.dumps({**fields, "checksum": _digest(fields)}, indent=1)
     files.replace_contents(folder / NAME, folder / DRAFT, text.encode())
@@ -121,22 +133,22 @@ def read(folder: Path) -> Manifest:
     try:
         fields = json.loads(raw)
         version, checksum = fields["format"], fields.pop("checksum", None)
-        intact = checksum == _digest({**fields, "format": FORMAT})
+        written_as = next((each for each in range(1, FORMAT + 1) if checksum == _digest({**fields, "format": each})), 0)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise DamageError(f"the manifest is malformed: {error!r}") from error
     # One flipped bit can raise the version. The checksum tells that from the work of a later release.
-    if type(version) is int and version > FORMAT and not (intact and (version ^ FORMAT).bit_count() == 1):
+    if type(version) is int and version > FORMAT and not (written_as and (version ^ written_as).bit_count() == 1):
         raise NewerFormatError(
             f"{folder} has format version {version}, and this worker_cache reads up to version {FORMAT}. "
             "Upgrade worker-cache, or use another cache_dir. The cache was left untouched."
         )
-    if not intact or version != FORMAT:
+    if not written_as or version != written_as:
         raise DamageError("the manifest fails its checksum")
     if not _well_formed(fields):
         raise DamageError("the manifest is malformed")
     known = {name: fields[name] for name in _TYPES}
     known["differs_at"] = known.pop("witness")
-    return Manifest(**known, steps=str(fields.get("steps", "")), draws=str(fields.get("draws", "")))
+    return Manifest(**known, steps=str(fields.get("steps", "")), draws=str(fields.get("draws", "")), format=written_as)
 
 
 def _well_formed(fields: dict[str, Any]) -> bool:

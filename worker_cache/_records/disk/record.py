@@ -1,4 +1,4 @@
-"""One stored entry: body, layout, label, padding and a footer that ends with the checksum of all the rest."""
+"""One stored entry: body, layout, label, padding, sources and a footer that ends with the checksum of the rest."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from worker_cache._errors import DamageError, UncacheableError
 from worker_cache._records.stores.protocol import MAX_RECORD, Key
 from worker_cache._system.files import Buffer
 
-#: key, stamp, writer, body size, stored body size, layout size, label size, compression, checksum
-FOOTER = struct.Struct("<16sQQIIIHBxQ")
+#: key, stamp, writer, body size, stored body size, layout size, label size, compression, has sources, checksum
+FOOTER = struct.Struct("<16sQQIIIHBBQ")
+_SIZE_OF_SOURCES = struct.Struct("<I")
 MAX_LABEL = 0xFFFF
 
 _new = tuple.__new__
@@ -27,12 +28,14 @@ class Record(NamedTuple):
     stored: memoryview
     size: int
     method: int
-    #: A digest of the source files' sizes and times, or 0.
+    #: A digest of the sizes and times of the files that are compared on every read, or 0.
     stamp: int
     #: Stands for the run, and the state of the dataset, that decoded the sample.
     writer: int
     #: The index, for a named key.
     label: bytes
+    #: The packed list of the files that decoding was seen to read.
+    sources: bytes = b""
 
     def body(self) -> memoryview:
         if not self.method:
@@ -50,11 +53,13 @@ def pack(
     writer: int,
     label: bytes,
     method: str | None,
+    sources: bytes = b"",
 ) -> tuple[bytearray, memoryview]:
     """The record, and a private copy of its uncompressed body. With no seed, it gets no checksum."""
     size = stored = sum(map(len, chunks))
     label = label if len(label) <= MAX_LABEL else b""
-    if size + len(layout) + len(label) + _ALIGNMENT + FOOTER.size > MAX_RECORD:
+    sources += _SIZE_OF_SOURCES.pack(len(sources)) if sources else b""
+    if size + len(layout) + len(label) + len(sources) + _ALIGNMENT + FOOTER.size > MAX_RECORD:
         raise UncacheableError("cannot cache a sample of 2 GiB or more. Split it into smaller samples.")
     body, used = None, None
     if method is not None:
@@ -62,11 +67,11 @@ def pack(
         smaller = compression.compress(method, body)
         if len(smaller) < _WORTH_COMPRESSING * size:
             chunks, stored, used = [smaller], len(smaller), method
-    padding = bytes(-(stored + len(layout) + len(label) + FOOTER.size) % _ALIGNMENT)
+    padding = bytes(-(stored + len(layout) + len(label) + len(sources) + FOOTER.size) % _ALIGNMENT)
     sizes = (size, stored, len(layout), len(label))
     owner = key.to_bytes(16, "little") if isinstance(key, int) else key
-    footer = FOOTER.pack(owner, stamp, writer, *sizes, compression.METHODS.index(used), 0)
-    record = bytearray().join([*chunks, layout, label, padding, footer])
+    footer = FOOTER.pack(owner, stamp, writer, *sizes, compression.METHODS.index(used), bool(sources), 0)
+    record = bytearray().join([*chunks, layout, label, padding, sources, footer])
     view = memoryview(record)
     if seed is not None:
         view[-8:] = xxh3_64_intdigest(view[:-8], seed).to_bytes(8, "little")
@@ -81,7 +86,8 @@ def parse(raw: memoryview, key: Key, seed: int | None) -> Record:
     end = len(raw) - FOOTER.size
     if end < 0:
         raise DamageError("a record is cut short")
-    owner, stamp, writer, size, stored, layout_size, label_size, method, checksum = FOOTER.unpack_from(raw, end)
+    footer = FOOTER.unpack_from(raw, end)
+    owner, stamp, writer, size, stored, layout_size, label_size, method, has_sources, checksum = footer
     if seed is not None and xxh3_64_intdigest(raw[:-8], seed) != checksum:
         raise DamageError("a record fails its checksum")
     if owner != (key.to_bytes(16, "little") if type(key) is int else key):
@@ -90,8 +96,24 @@ def parse(raw: memoryview, key: Key, seed: int | None) -> Record:
     if label + label_size > end or (method and _impossible(method, size, stored)):
         raise DamageError("a record's sizes do not add up")
     index = raw[label : label + label_size].tobytes() if label_size else b""
+    sources = sources_in(raw) if has_sources else b""
     # This skips the named tuple's constructor, which would be a third of the cost of a small record.
-    return _new(Record, (raw[stored:label].tobytes(), raw[:stored], size, method, stamp, writer, index))
+    return _new(Record, (raw[stored:label].tobytes(), raw[:stored], size, method, stamp, writer, index, sources))
+
+
+def size_of_ending(ending: Buffer) -> int:
+    """Given the last bytes of a record, how many of them `sources_in` needs."""
+    end = len(ending) - FOOTER.size - _SIZE_OF_SOURCES.size
+    has_sources = end >= 0 and ending[-9]
+    return len(ending) - end + _SIZE_OF_SOURCES.unpack_from(ending, end)[0] if has_sources else 0
+
+
+def sources_in(ending: Buffer) -> bytes:
+    """Raises DamageError if they are not all in these last bytes of a record."""
+    size = size_of_ending(ending)
+    if size > len(ending):
+        raise DamageError("a record's sizes do not add up")
+    return bytes(ending[-size : -FOOTER.size - _SIZE_OF_SOURCES.size]) if size else b""
 
 
 def _impossible(method: int, size: int, stored: int) -> bool:

@@ -37,9 +37,11 @@ class Ending(NamedTuple):
     #: Stands for one pass over the stream. Recordings of different passes may overlap, so they are never mixed.
     pass_id: int
     samples: int
-    #: Digests of how the stream had been changed since its wrapping, and of its source files.
+    #: Digests of how the stream had been changed since its wrapping, and of its `source_files`.
     state: int
     files: int
+    #: The packed list of the files that it was seen to read.
+    sources: bytes
 
 
 def end_mark(seed: int, ending: Ending) -> bytearray:
@@ -52,6 +54,7 @@ def end_mark(seed: int, ending: Ending) -> bytearray:
         writer=ending.pass_id,
         label=_ORIGIN.pack(ending.state, ending.files),
         method=None,
+        sources=ending.sources,
     )[0]
 
 
@@ -63,7 +66,8 @@ def read_ending(store: Store, seed: int) -> Ending | None:
     mark = record.parse(raw, END, seed)
     if len(store.dense_keys()) != mark.stamp or len(mark.label) != _ORIGIN.size:
         raise DamageError("a recording has lost samples")
-    return Ending(mark.writer, mark.stamp, *_ORIGIN.unpack(mark.label))
+    state, files = _ORIGIN.unpack(mark.label)
+    return Ending(mark.writer, mark.stamp, state, files, mark.sources)
 
 
 def common_pass_id(endings: Iterable[Ending | None]) -> int:

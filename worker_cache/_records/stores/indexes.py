@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from worker_cache._records.stores.protocol import Extent, Key
+from worker_cache._records.stores.protocol import NAMED_KEYS, Extent, Key
 from worker_cache._system.files import File
 from worker_cache._system.mappings import map_for_reading
 
@@ -91,36 +91,54 @@ class NamedTable:
     """A hash table that grows without moving a slot, so that readers need no lock and no count in advance.
 
     Each level has twice the buckets of the one before. A key goes into its bucket on the first level that has room,
-    and slots are never freed, so a search ends at the first bucket with an empty slot.
+    and slots are never freed.
     """
 
     def __init__(self, file: File) -> None:
         self.file = file
 
-    def _find(self, key: bytes) -> tuple[int, Extent | None]:
-        """Where the key's slot is or would go, and its extent."""
+    def levels(self) -> int:
+        """How many have been written to."""
+        buckets = -(-self.file.size() // _BUCKET)
+        return min(((buckets + _FIRST_LEVEL - 1) // _FIRST_LEVEL).bit_length(), _LEVELS)
+
+    def _find(self, key: bytes, levels: int) -> tuple[int, Extent | None] | None:
+        """Where the key's slot is, and its extent. The last levels come first, because they hold most keys."""
         number = int.from_bytes(key[:8], "little")
-        for level in range(_LEVELS):
-            buckets = _FIRST_LEVEL << level
-            start = (buckets - _FIRST_LEVEL + number % buckets) * _BUCKET
-            bucket = self.file.read(start, _BUCKET).ljust(_BUCKET, b"\0")
+        for level in range(levels - 1, -1, -1):
+            start = _start_of_bucket(number, level)
+            bucket = self.file.read(start, _BUCKET)
             place = bucket.find(key)
-            if place >= 0 and place % _NAMED_SLOT.size == 0:
+            if place % _NAMED_SLOT.size == 0 and place + _NAMED_SLOT.size <= len(bucket):
                 _, offset, length = _NAMED_SLOT.unpack_from(bucket, place)
                 return start + place, (offset, length) if length else None
+        return None
+
+    def _free_slot(self, key: bytes) -> int:
+        number = int.from_bytes(key[:8], "little")
+        for level in range(_LEVELS):
+            start = _start_of_bucket(number, level)
+            bucket = self.file.read(start, _BUCKET).ljust(_BUCKET, b"\0")
             if not any(bucket[-32:-16]):
                 used = -(-len(bucket[:-32].rstrip(b"\0")) // _NAMED_SLOT.size)
-                return start + used * _NAMED_SLOT.size, None
+                return start + used * _NAMED_SLOT.size
         raise OSError("the key table is full")
 
-    def get(self, key: bytes) -> Extent | None:
-        return self._find(key)[1]
+    def get(self, key: bytes, levels: int) -> Extent | None:
+        found = self._find(key, levels)
+        return found and found[1]
 
     def set(self, key: bytes, extent: Extent) -> None:
         """The caller holds the write lock."""
-        self.file.write(self._find(key)[0], _NAMED_SLOT.pack(key, *extent))
+        found = self._find(key, self.levels())
+        self.file.write(self._free_slot(key) if found is None else found[0], _NAMED_SLOT.pack(key, *extent))
 
-    def keys(self, data: File, *, whole: bool = True) -> list[bytes]:
-        slot = np.dtype([("key", "V16"), ("offset", "<u8"), ("length", "<u8")])
-        found = (slots["key"][inside].tolist() for _, slots, inside in _scan(self.file, slot, data, whole))
-        return list(dict.fromkeys(key for block in found for key in block))
+    def keys(self, data: File, *, whole: bool = True) -> NDArray[np.void]:
+        slot = np.dtype([("key", NAMED_KEYS), ("offset", "<u8"), ("length", "<u8")])
+        blocks = [slots["key"][inside] for _, slots, inside in _scan(self.file, slot, data, whole)]
+        return np.concatenate([np.empty(0, NAMED_KEYS), *blocks])
+
+
+def _start_of_bucket(number: int, level: int) -> int:
+    buckets = _FIRST_LEVEL << level
+    return (buckets - _FIRST_LEVEL + number % buckets) * _BUCKET

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from worker_cache._errors import DamageError
 from worker_cache._records.stores import lmdb_pages
-from worker_cache._records.stores.protocol import WRITE_LOCK, Extent, Key, blank
+from worker_cache._records.stores.protocol import NAMED_KEYS, WRITE_LOCK, Extent, Key, blank, without_lists
 from worker_cache._system import space
 from worker_cache._system.files import Buffer, File, disk_usage
 from worker_cache._system.forks import ForkAware
@@ -272,9 +272,9 @@ class LmdbStore(ForkAware):
         keys = self._keys()
         return np.asarray(keys[keys[:, 0] == 0, 1], np.int64)
 
-    def named_keys(self) -> list[bytes]:
+    def named_keys(self) -> NDArray[np.void]:
         keys = self._keys()
-        return [key.tobytes() for key in keys[keys[:, 0] != 0]]
+        return without_lists(np.frombuffer(keys[keys[:, 0] != 0].tobytes(), NAMED_KEYS))
 
     def broken_keys(self) -> list[Key]:
         return []

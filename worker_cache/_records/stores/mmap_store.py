@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worker_cache._records.stores.indexes import DenseTable, NamedTable
-from worker_cache._records.stores.protocol import MAX_RECORD, WRITE_LOCK, Extent, Key, blank
+from worker_cache._records.stores.protocol import MAX_RECORD, WRITE_LOCK, Extent, Key, blank, without_lists
 from worker_cache._system.files import Buffer, File, disk_usage
 from worker_cache._system.forks import ForkAware
 from worker_cache._system.locks import Locks
@@ -45,7 +45,10 @@ class MmapStore(ForkAware):
 
     def locate(self, keys: Sequence[Key]) -> list[Extent | None]:
         found = self._dense.get_many(keys) if len(keys) >= _BATCH else None
-        return found or [self._dense.get(key) if isinstance(key, int) else self._named.get(key) for key in keys]
+        if found:
+            return found
+        levels = self._named.levels() if bytes in map(type, keys) else 0
+        return [self._dense.get(key) if isinstance(key, int) else self._named.get(key, levels) for key in keys]
 
     def shortest_fixed_record(self) -> int:
         return 0
@@ -97,11 +100,12 @@ class MmapStore(ForkAware):
     def dense_keys(self) -> NDArray[np.int64]:
         return self._dense.keys(self.data)
 
-    def named_keys(self) -> list[bytes]:
-        return self._named.keys(self.data)
+    def named_keys(self) -> NDArray[np.void]:
+        return without_lists(self._named.keys(self.data))
 
     def broken_keys(self) -> list[Key]:
-        return [*self._dense.keys(self.data, whole=False).tolist(), *self._named.keys(self.data, whole=False)]
+        dense, named = self._dense.keys(self.data, whole=False), self._named.keys(self.data, whole=False)
+        return [*dense.tolist(), *named.tolist()]
 
     def size(self) -> int:
         return sum(disk_usage(file.stat()) for file in (self.data, self._dense.file, self._named.file))

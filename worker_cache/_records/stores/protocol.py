@@ -12,10 +12,14 @@ from worker_cache._system.files import Buffer, File
 
 #: A dense key is a position in a dataset. A named key is a 16-byte digest of anything else.
 Key = int | bytes
+#: The dtype for many named keys.
+NAMED_KEYS = np.dtype("V16")
 #: The offset and the length of a record in its file.
 Extent = tuple[int, int]
 
 MAX_DENSE_KEY = 1 << 32
+#: Ends the key of a record that is no entry, and holds a list of source files that entries refer to.
+LIST_KEY_ENDING = b"\0sources"
 #: One `write` call moves just under 2 GiB, and a record must be appended in one.
 MAX_RECORD = (1 << 31) - (1 << 16)
 #: The lock, in the cache's lock file, under which a store orders those writes that need it.
@@ -48,7 +52,8 @@ class Store(Protocol):
     def dense_keys(self) -> NDArray[np.int64]:
         """The stored dense keys, in order."""
 
-    def named_keys(self) -> list[bytes]: ...
+    def named_keys(self) -> NDArray[np.void]:
+        """The named keys of the stored entries, as an array of NAMED_KEYS."""
 
     def broken_keys(self) -> list[Key]:
         """Keys whose record is known to be lost, as after a truncation. They are not among the stored ones."""
@@ -64,6 +69,16 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Let another store open the same folder in this process."""
+
+
+def halves_of(keys: NDArray[np.void]) -> NDArray[np.int64]:
+    """Two numbers for each named key."""
+    return np.ascontiguousarray(keys).view(np.int64).reshape(-1, 2)
+
+
+def without_lists(keys: NDArray[np.void]) -> NDArray[np.void]:
+    entries: NDArray[np.void] = keys[halves_of(keys)[:, 1] != int.from_bytes(LIST_KEY_ENDING, "little")]
+    return entries
 
 
 def blank(size: int) -> memoryview:

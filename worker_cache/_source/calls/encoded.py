@@ -7,7 +7,9 @@ import os
 import stat
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_64_intdigest, xxh3_128_digest
+from xxhash import xxh3_128_digest
+
+from worker_cache._records.disk import source_files
 
 _HEAD_SIZE = 32
 
@@ -67,9 +69,7 @@ class Encoded(NamedTuple):
             name, head = os.readlink(f"/proc/self/fd/{descriptor}"), os.pread(descriptor, _HEAD_SIZE, 0)
         except OSError:
             raise Declined from None
-        # The time of the last change of any kind is the one that a program cannot set back.
-        stamp = xxh3_64_intdigest(b"%d %d %d" % (found.st_size, found.st_mtime_ns, found.st_ctime_ns)) | 1
-        return cls(name, head, found.st_size, stamp, found.st_ctime_ns)
+        return cls(name, head, found.st_size, source_files.stamp_of(found), found.st_ctime_ns)
 
     @property
     def is_in_memory(self) -> bool:

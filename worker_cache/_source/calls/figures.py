@@ -5,11 +5,10 @@ The counters are shared with no lock. They may lose a count, which affects only 
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
 from xxhash import xxh3_64_intdigest
 
 from worker_cache._records.shared_state import SharedState
+from worker_cache._system.shared_blocks import Area
 
 _SITES, _WORDS = 1023, 8
 _ROWS_SIZE, _MARKS_SIZE = (_SITES + 1) * _WORDS * 8, 16 << 20
@@ -51,7 +50,7 @@ class Figures:
     """All times are nanoseconds."""
 
     def __init__(self, shared: SharedState) -> None:
-        memory = shared.scratch(_ROWS_SIZE + _MARKS_SIZE).data
+        memory = shared.area(Area.FIGURES, _ROWS_SIZE + _MARKS_SIZE).data
         self._words, self._marks = memory[:_ROWS_SIZE].cast("q"), memory[_ROWS_SIZE:]
         self._sites: dict[str, Site] = {}
 
@@ -61,7 +60,7 @@ class Figures:
             self._sites[name] = Site(self._words[start : start + _WORDS], name)
         return self._sites[name]
 
-    def visit(self, index: Hashable) -> bool:
+    def visit(self, index: int | bytes) -> bool:
         """Note that a sample is being read, and say whether it has been before."""
         byte, bit = divmod((index if type(index) is int else _digest(index)) % (8 * _MARKS_SIZE), 8)
         marks = self._marks[byte]

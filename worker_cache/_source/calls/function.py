@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from worker_cache._records import keys
+from worker_cache._reflection.hooks import Call
 from worker_cache._source.calls.keys import CallKeys
 from worker_cache._validity.change.watch import Watch
 from worker_cache._validity.identity.parts import function_parts, instance_parts
@@ -38,7 +39,7 @@ class CallSource(Source):
         self.state = b""
 
     def decode(self, argument: Any) -> Any:
-        return self._function(*argument[0], **argument[1])
+        return Call(self._function, *argument)()
 
     def describe(self, argument: Any) -> str:
         shown = [

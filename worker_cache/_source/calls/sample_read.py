@@ -14,6 +14,7 @@ from worker_cache._cache.filling import Entry, Request
 from worker_cache._cache.reader import look_up
 from worker_cache._cache.windows import Windows
 from worker_cache._errors import CacheWarning
+from worker_cache._records.disk.record import Record
 from worker_cache._records.stores.protocol import MAX_RECORD, Key
 from worker_cache._reflection.hooks import unanswered
 from worker_cache._source.calls.encoded import Declined
@@ -76,8 +77,8 @@ class WorkSource(Source):
     def stamp(self, argument: Work) -> int:
         return argument.stamp
 
-    def is_current(self, argument: Work, stamp: int) -> bool:
-        return stamp == argument.stamp
+    def is_current(self, argument: Work, stored: Record) -> bool:
+        return stored.stamp == argument.stamp
 
 
 class SampleRead:

@@ -8,8 +8,9 @@ import sys
 import types
 from typing import Any
 
-from worker_cache._reflection import origins, places
-from worker_cache._reflection.hooks import Handler, Hooks, Place
+from worker_cache._records.sources import Sources
+from worker_cache._reflection import places
+from worker_cache._reflection.hooks import Handler, Hooks
 from worker_cache._source.readers import librosa, nibabel, opencv, pillow, reader, soundfile, tifffile, torchvision
 from worker_cache._source.readers.reader import Library, ReaderSource
 
@@ -21,9 +22,9 @@ class KnownReaders:
     #: Ends the warning that there is nothing to cache.
     absence = "it decodes no file with a reader that worker_cache knows"
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, sources: Sources) -> None:
         self.hooks = Hooks()
-        self._dataset, self._absent = dataset, _LIBRARIES
+        self._dataset, self._sources, self._absent = dataset, sources, _LIBRARIES
         self.refresh()  # now, so that forked workers need not each look for the places
 
     def refresh(self) -> None:
@@ -37,24 +38,8 @@ class KnownReaders:
                 self._absent = tuple(each for each in self._absent if each is not library)
 
     def _add(self, library: Library, module: types.ModuleType) -> None:
-        source = ReaderSource(library.package)
+        source = ReaderSource(library.package, self._sources)
         handlers: dict[str, Handler] = dict.fromkeys(library.encoders, reader.note_encoding)
         handlers |= {path: functools.partial(reader.answer, source, serve) for path, serve in library.readers.items()}
-        homes = {path: home for path in handlers if (home := _place_of(module, path)) is not None}
-        # A function of a module may have been imported by name, or be kept in an attribute.
-        elsewhere = places.of_functions([homes[path].function() for path in homes if "." not in path], self._dataset)
-        for path, home in homes.items():
-            function = home.function()
-            self.hooks.add(function, handlers[path], [home, *elsewhere.get(id(function), ())], library.module)
-
-
-def _place_of(module: types.ModuleType, path: str) -> Place | None:
-    """None if this version of the library has no such thing."""
-    *holders, name = path.split(".")
-    holder: Any = module
-    for each in holders:
-        holder = getattr(holder, each, None)
-    if not hasattr(holder, name):
-        return None
-    place = Place(holder if isinstance(holder, type) else origins.own_dict(holder), name)
-    return None if place.get() is None else place
+        for path, found in places.in_library(module, handlers, self._dataset).items():
+            self.hooks.add(found[0].function(), handlers[path], found, library.module)

@@ -13,6 +13,8 @@ import msgpack
 import numpy as np
 
 from worker_cache._records import keys
+from worker_cache._records.disk.record import Record
+from worker_cache._records.sources import Sources
 from worker_cache._reflection import hooks, origins
 from worker_cache._reflection.hooks import Call
 from worker_cache._source.calls.encoded import Declined, Encoded
@@ -20,6 +22,7 @@ from worker_cache._source.calls.sample_read import SampleRead, Work, WorkSource
 from worker_cache._system import files
 from worker_cache._system.lazy import lazy
 from worker_cache._validity.change.watch import Watch
+from worker_cache._validity.files import listening
 
 #: Gives the result of a call, or raises Declined.
 Serve = Callable[["Decoding"], Any]
@@ -43,9 +46,13 @@ class Library(NamedTuple):
 class ReaderSource(WorkSource):
     may_draw = False
 
-    def __init__(self, package: str) -> None:
-        self.name, self.watch = package, Watch(())
+    def __init__(self, package: str, sources: Sources) -> None:
+        self.name, self.watch, self._sources = package, Watch(()), sources
         self.files = lambda work: ()
+
+    def is_current(self, argument: Work, stored: Record) -> bool:
+        """The stamp is that of the entry's own source, so a new one may still be of the same content."""
+        return stored.stamp == argument.stamp or self._sources.are_copies(stored.sources, argument.stamp)
 
     @lazy
     def version(self) -> str | None:
@@ -89,7 +96,12 @@ class Decoding:
             key = keys.named_key(msgpack.packb(parts, default=_plain_number, unicode_errors="surrogatepass"))
         except (TypeError, OverflowError):
             raise Declined from None
-        run = functools.partial(hooks.unanswered, decode)
+
+        def run() -> Any:
+            if not encoded.is_in_memory:
+                listening.tell(encoded.name)  # the library may have opened it before this call
+            return hooks.unanswered(decode)
+
         work = Work(key, run, encoded.stamp, is_unbounded or encoded.is_in_memory, size, share, pack)
         return self._read.answer(self._source, work, self._read.figures.site(self._caller()))
 

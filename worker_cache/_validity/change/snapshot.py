@@ -95,6 +95,8 @@ class Snapshot:
         self.readings: dict[str, Reading] = {}
         #: By path, the file that an open handle reads.
         self.files: dict[str, str] = {}
+        #: The files behind the handles and memory maps that decoding reads, each with the path of what holds it.
+        self._held: list[tuple[str, str]] = []
         self.generators = generators.Held()
         self._root, self._skipped = root, skipped
         self._counters = set() if earlier is None else earlier.code.counted - earlier.code.names
@@ -191,6 +193,8 @@ class Snapshot:
         if issubclass(cls, generators.GENERATOR_TYPES):
             self.generators.add(value, item.holder, is_read=item.role is not Role.UNREAD)
             return []
+        if item.role is Role.READ and (file := origins.data_file_of(value)) is not None:
+            self._held.append((item.path, file))
         if origins.is_handle(value):
             return self._handle(item)
         if id(value) in self._seen and cls is not types.FunctionType:
@@ -360,6 +364,10 @@ class Snapshot:
                 written[whole] = max(role, Role.EDITED)
         for path, reading in self.readings.items():
             reading.role = max(reading.role, self.written_role(path))
+
+    def held_files(self) -> list[str]:
+        """Those that decoding reads and does not write."""
+        return [file for path, file in self._held if self.written_role(path) <= Role.ASSIGNED]
 
     def written_role(self, path: str) -> Role:
         return max((self._written.get(each, Role.READ) for each in _prefixes(path)), default=Role.READ)

@@ -24,6 +24,7 @@ from worker_cache._reflection import origins
 from worker_cache._reflection.generators import GENERATOR_TYPES
 from worker_cache._reflection.hooks import unhooked
 from worker_cache._torch import tensors
+from worker_cache._validity.identity.sample_tables import SampleTables
 
 #: Starts a list that stands for something else, so that it cannot be taken for a real list.
 TAG = msgpack.ExtType(0, b"")
@@ -63,6 +64,8 @@ class Hasher:
         #: The ids of the generators whose state counts, or None for all, and whether another has been met.
         self.generators: Container[int] | None = None
         self.dropped_a_generator = False
+        #: What the keys of a dataset stand for, if it has any.
+        self.tables: SampleTables | None = None
         self._attribute = ""
 
     def digest(self, value: Any) -> str:
@@ -146,12 +149,18 @@ class Hasher:
     def attribute(self, name: str, value: Any) -> str:
         """The digest of a value that goes by `name`, which decides what a handle in it stands for."""
         self._attribute = name
-        return self.digest(_by_columns(value))
+        return self.digest(_by_columns(self.trimmed(value)))
+
+    def trimmed(self, value: Any) -> Any:
+        return value if self.tables is None else self.tables.trimmed(value)
 
     def attributes(self, value: object) -> dict[str, Any]:
         """The attributes that are part of an identity. None counts as absent, as a lazy handle is None at first."""
         found = attributes(value)
         self.met.update(found)
+        if self.tables is not None:
+            left_out = self.tables.left_out_of(value)
+            found = {name: self.trimmed(item) for name, item in found.items() if name not in left_out}
         return {
             name: _by_columns(item)
             for name, item in sorted(found.items())
@@ -189,7 +198,8 @@ class Hasher:
             and "_key2func" in origins.own_dict(value)
         ):
             return {name: item for name, item in self.attributes(value).items() if name not in _WORKING_STATE}
-        if cls.__new__ is object.__new__ and origins.is_users_class(cls):
+        leads_to_a_table = self.tables is not None and self.tables.is_holder(value)
+        if cls.__new__ is object.__new__ and (leads_to_a_table or origins.is_users_class(cls)):
             return self.attributes(value)
         reduced = _reduced(value)
         return self.attributes(value) if reduced is None and origins.is_users_class(cls) else reduced

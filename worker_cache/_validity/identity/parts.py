@@ -18,6 +18,7 @@ from worker_cache._compat import released
 from worker_cache._reflection import bytecode, origins
 from worker_cache._reflection.mentions import IDLE, LOOKUPS, Mentions
 from worker_cache._validity.identity.hasher import Hasher
+from worker_cache._validity.identity.sample_tables import SampleTables
 
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__", "__attrs_post_init__"}
 #: Installed bases that call no method of their subclasses.
@@ -25,17 +26,23 @@ _PASSIVE_BASES = {"object", "Generic", "Protocol", "ABC", "Dataset", "IterableDa
 _SECRETS = ("key", "token", "secret", "passw", "auth", "credential")
 
 
-def dataset_parts(dataset: object, generators: Container[int] | None) -> tuple[dict[str, str], bool]:
-    """The parts, and whether they leave out a generator. `generators` has the ids of those that count, or is None."""
+def dataset_parts(
+    dataset: object, generators: Container[int] | None, tables: SampleTables | None = None
+) -> tuple[dict[str, str], bool]:
+    """The parts, and whether they leave out a generator. `generators` has the ids of those that count, or is None.
+
+    What `tables` has found is left out.
+    """
     cls = type(dataset)
     in_attributes = bool(attributes(dataset)) and not hasattr(cls, "__array__")
     is_container = isinstance(dataset, (list, tuple, dict))
 
     def start(walk: _Walk) -> None:
-        walk.hasher.generators = generators
+        walk.hasher.generators, walk.hasher.tables = generators, tables
         walk.describe_class(cls)
         if is_container or not in_attributes:
-            walk.add("contents", _items(dataset) if is_container else dataset, "__getitem__")
+            contents = walk.hasher.trimmed(dataset)
+            walk.add("contents", _items(contents) if is_container else contents, "__getitem__")
         if in_attributes:
             walk.add_attributes(dataset)
 
@@ -43,13 +50,14 @@ def dataset_parts(dataset: object, generators: Container[int] | None) -> tuple[d
     return walk.parts(), walk.hasher.dropped_a_generator
 
 
-def batched_parts(dataset: object) -> dict[str, str]:
+def batched_parts(dataset: object, tables: SampleTables | None) -> dict[str, str]:
     """The code of the user's own `__getitems__`, if `__getitem__` calls that. `dataset_parts` leaves it out."""
     method = inspect.getattr_static(type(dataset), "__getitems__", None)
     is_users = any(origins.is_users(getattr(each, "__globals__", {})) for each in origins.functions_in(method))
     if not is_users or "__getitems__" not in Mentions([type(dataset)]).names:
         return {}
-    return {f"{label} (in batches)": value for label, value in instance_parts(dataset, method)[0].items()}
+    parts, _ = instance_parts(dataset, method, tables)
+    return {f"{label} (in batches)": value for label, value in parts.items()}
 
 
 def function_parts(function: object, generators: Container[int] | None) -> tuple[dict[str, str], bool]:
@@ -74,16 +82,17 @@ def value_parts(value: object) -> dict[str, str] | None:
     return None if walk.hasher.handles or walk.hasher.dropped_a_generator else walk.parts()
 
 
-def instance_parts(instance: object, method: object) -> tuple[dict[str, str], bool]:
+def instance_parts(instance: object, method: object, tables: SampleTables | None = None) -> tuple[dict[str, str], bool]:
     """What a method's result depends on in its instance, and whether it reads a handle that nothing identifies."""
     cls = instance if isinstance(instance, type) else type(instance)
 
     def start(walk: _Walk) -> None:
+        walk.hasher.tables = tables
         walk.describe_class(cls)
         walk.add("code", method)
         walk.names |= Mentions((), (), (cls, method)).names  # this follows installed base classes too
         if isinstance(instance, (list, tuple, dict)):
-            walk.add("contents", _items(instance))
+            walk.add("contents", _items(walk.hasher.trimmed(instance)))
         state = {} if instance is cls else walk.hasher.attributes(instance)
         walk.finish()
         while reached := [name for name in state if walk.looks_up_names or name in walk.names]:
@@ -245,7 +254,7 @@ class _Walk:
         if id(code) not in self._followed:
             self._followed[id(code)] = code
             self._follow(code, summary)
-        cells = zip(code.__code__.co_freevars, origins.closure_values(code), strict=True)
+        cells = zip(code.__code__.co_freevars, map(self.hasher.trimmed, origins.closure_values(code)), strict=True)
         closure = [value for name, value in cells if name in summary.variables or name not in summary.counted]
         marks = {
             name: value for name, value in vars(code).items() if name in summary.names or name not in summary.counted
