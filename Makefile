@@ -47,7 +47,7 @@ bench-peers: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.peers $(ARGS)
 
 bench-own: .venv-bench/ready
-	set -e; for name in gather augment live volumes windows encoder shards filling cold scale releases; do .venv-bench/bin/python -m benchmarks.$$name; done
+	set -e; for name in gather augment live changing volumes windows encoder shards filling cold scale releases; do .venv-bench/bin/python -m benchmarks.$$name; done
 
 .venv-demo/ready .venv-dev/ready: .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*

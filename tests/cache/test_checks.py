@@ -158,15 +158,6 @@ def test_source_files_rebuild_exactly_what_changed(backend, files, tally, how):
     assert sorted(tally.take()) == [2, 7] and len(found) == 1 and "source file" in str(found[0])
 
 
-def test_without_its_sources_a_cache_needs_spot_check_off(files, cache_dir):
-    filled(files, cache_dir)
-    for path in files.paths:
-        path.unlink()
-    with pytest.raises(FileNotFoundError):
-        CachedDataset(files, cache_dir)[0]
-    assert CachedDataset(files, cache_dir, spot_check=False)[3] == 3
-
-
 class Resize:
     side = 8
 

@@ -123,11 +123,17 @@ def test_timms_own_retry(folder, cache_dir):
     assert len(found) == 1 and "another sample" in str(found[0])
 
 
-def test_a_read_that_fails_during_the_spot_check_does_not_condemn_the_cache(folder, cache_dir):
+def test_a_read_that_fails_during_the_spot_check_does_not_condemn_the_cache(folder, cache_dir, monkeypatch):
     first = CachedDataset(Placeholder(folder), cache_dir)
     read(first, 0)
-    for index in range(0, LENGTH, 2):
-        (folder / f"{index}.png").write_text("")
+    real = Image.open
+
+    def open_odd_files(path):
+        if int(path.stem) % 2 == 0:
+            raise OSError("the disk does not answer")
+        return real(path)
+
+    monkeypatch.setattr(Image, "open", open_odd_files)
     again = CachedDataset(Placeholder(folder), cache_dir)
     assert read(again, 0) == list(range(LENGTH)) and again.path == first.path
 

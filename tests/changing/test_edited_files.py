@@ -26,14 +26,16 @@ import torch
 import torchvision
 from cv2 import imread
 from PIL import Image
-from support import LOADERS, Made, Tally, TorchLoader, assert_same, cache_warnings, filled, flip, snapshot
+from support import LOADERS, Made, Tally, TorchLoader, assert_same, cache_warnings, filled, flip, python, snapshot
 from torchvision import transforms as T
 
 from worker_cache import CachedDataset, CachedIterableDataset, DataLoader, StaleCacheWarning, cached
 from worker_cache._records.disk import source_files
 
 COUNT = 40
-pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::rasterio.errors.NotGeoreferencedWarning", "ignore:A source file of .* has changed"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -202,6 +204,40 @@ def test_the_fused_route_sees_an_edit_and_comes_back(photos):
     for route in ("workers", "fused"):
         ((images, _),) = loader
         assert (images[0].unique().tolist(), loader.stats().route, data.stats().misses) == ([7], route, 1)
+
+
+def test_one_warning_tells_of_the_edits():
+    run(Made(read, COUNT))
+    write(17, 999)
+    write(18, 999)
+    with cache_warnings() as found:
+        run(Made(read, COUNT))
+    assert list(map(str, found)) == ["A source file of sample 17 has changed. Such samples are decoded again."]
+
+
+def test_a_reader_that_the_first_sample_imports_is_seen(tmp_path):
+    source = """
+        import worker_cache
+
+        class Late:
+            def __getitem__(self, index):
+                import cv2
+                return int(cv2.imread("image.png").max())
+
+        print(worker_cache.CachedDataset(Late(), "cache", spot_check=False)[0])
+    """
+    for value in (1, 2):
+        _save_image("image.png", value)
+        assert python(tmp_path, source).stdout == f"{value}\n"
+
+
+def test_without_sources_that_we_cannot_see_the_spot_check_has_to_be_off():
+    dataset = Made(lambda index: int(subprocess.check_output(["cat", f"data/{index}"])), 3)
+    run(dataset)
+    shutil.rmtree("data")
+    with pytest.raises(subprocess.CalledProcessError):
+        run(dataset)
+    assert run(dataset, spot_check=False) == ([0, 1, 2], 0)
 
 
 def test_an_edit_shows_although_the_size_and_the_time_are_kept():

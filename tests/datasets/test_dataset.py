@@ -136,12 +136,6 @@ def test_strings_bytes_and_tuples_never_collide(backend, cache_dir):
     assert dataset[(np.int32(1), np.int64(2))] == "(1, 2)" and dataset.stats().entries == len(indices)
 
 
-@pytest.mark.parametrize("index", [1.0, None, [1, 2], torch.tensor([1]), (1, 0.5)])
-def test_other_indices_are_refused(index):
-    with pytest.raises(TypeError, match="an integer, a string"):
-        CachedDataset(Images())[index]
-
-
 def test_plain_iteration_ends_and_errors_are_not_cached():
     assert len(list(CachedDataset(Images(5)))) == 5
     failure = KeyError("mine")

@@ -72,6 +72,41 @@ def test_todays_code_reads_what_a_release_stored_pickled_and_saved(release, is_m
         assert cost["decodes"] <= CHECKS, name
 
 
+EDITED = """
+    import pathlib, sys, warnings
+    from worker_cache import CachedDataset, CacheError
+
+    class Texts:
+        def __len__(self):
+            return 4
+        def __getitem__(self, index):
+            return pathlib.Path(f"{index}.txt").read_text()
+
+    warnings.simplefilter("ignore")
+    for folder, count in zip(sys.argv[1::2], sys.argv[2::2]):
+        try:
+            data = CachedDataset(Texts(), folder, spot_check=False)
+            print("".join(data[:int(count)]), data.stats().misses)
+        except CacheError as error:
+            print(str(error).partition(" has ")[2][:16])
+"""
+
+
+def test_a_release_refuses_a_new_cache_and_goes_on_with_its_own(tmp_path_factory):
+    folder, site = tmp_path_factory.mktemp("work"), install(RELEASES["0.2.0"][0], tmp_path_factory.mktemp("release"))
+
+    def run(code, letters, *arguments):
+        for index, letter in enumerate(letters):
+            (folder / f"{index}.txt").write_text(letter)
+        return python(folder, EDITED, *arguments, PYTHONPATH=str(code)).stdout.splitlines()
+
+    assert run(site, "abcd", "old", 2) == ["ab 2"]
+    assert run(ROOT, "abcd", "old", 4, "new", 4) == ["abcd 2", "abcd 4"]
+    assert run(site, "abcd", "old", 4, "new", 4) == ["abcd 0", "format version 2"]
+    # The entries of the release list no files, and so keep the checks that they had.
+    assert run(ROOT, "ABCD", "old", 4, "new", 4) == ["abCD 2", "ABCD 4"]
+
+
 FROZEN_UNASKED = """
     import json, random, sys, warnings, torch
     from worker_cache import CachedDataset, CachedIterableDataset, cached

@@ -19,7 +19,6 @@ from worker_cache._records.disk.record import Record
 from worker_cache._records.fetch import read_copies
 from worker_cache._records.location import FAULTS, Location
 from worker_cache._records.stores.protocol import Key
-from worker_cache._system.messages import log
 from worker_cache._validity.decoder import Decoder, Fresh
 from worker_cache._validity.files import listening
 from worker_cache._validity.files.noting import Noted
@@ -157,14 +156,11 @@ class Filler:
         if isinstance(found, DamageError):
             self._location.report_damage(f"{found} ({source.describe(argument)})")
             return None
-        if found is None:
-            return None
-        if source.is_current(argument, found):
-            if self._location.sources.are_current(found.sources):
-                return found
-            log.info("A source file of %s has changed, so it is decoded again.", source.describe(argument))
-        elif self._location.manifest.kind != FILES:
-            what = "has changed" if found.stamp else "was not tracked when it was stored"
+        if found is None or (source.is_current(argument, found) and self._location.sources.are_current(found.sources)):
+            return found
+        if self._location.manifest.kind != FILES:
+            is_new = source.files is not None and not found.stamp
+            what = "was not tracked when it was stored" if is_new else "has changed"
             message = f"A source file of {source.describe(argument)} {what}. Such samples are decoded again."
             self._shared.warn("source", StaleCacheWarning, message)
         return None

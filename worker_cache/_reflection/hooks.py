@@ -27,9 +27,13 @@ class Call:
     kwargs: dict[str, Any]
 
     def __call__(self) -> Any:
+        self.announce()
+        return self.function(*self.args, **self.kwargs)
+
+    def announce(self) -> None:
+        """Tell the function's observer, if it has one."""
         if (observer := _observers.get(id(self.function))) is not None:
             observer[1](self)
-        return self.function(*self.args, **self.kwargs)
 
 
 #: From what was given to `Hooks.answering`, and a call, to that call's result.

@@ -15,7 +15,6 @@ from worker_cache._records.shared_state import SharedState
 from worker_cache._reflection import generators
 from worker_cache._streams.reading import RecordingReader, content_of, ending_of
 from worker_cache._streams.watched import END, WatchedStream
-from worker_cache._system.messages import log
 from worker_cache._validity.change.watch import State
 from worker_cache._validity.decoder import Fresh
 from worker_cache._validity.source import Source
@@ -60,14 +59,12 @@ class Planner:
         pass_id, state, options = recordings.common_pass_id(endings), self._state, self._location.options
         if not pass_id or endings[0] is None:
             return LIVE if self._shared.facts.stream_too_long else RECORD
-        if self._source.files is not None and endings[0].files != self._files:
+        sources = self._location.sources
+        has_other_files = self._source.files is not None and endings[0].files != self._files
+        if has_other_files or not all(sources.are_current(each.sources) for each in endings if each):
             self._shared.warn(
                 "source", StaleCacheWarning, f"A source file of {self._source.name} has changed. It is recorded again."
             )
-            return RECORD
-        sources = self._location.sources
-        if not all(sources.are_current(each.sources) for each in endings if each):
-            log.info("A source file of %s has changed, so it is recorded again.", self._source.name)
             return RECORD
         # A few samples cannot show that a changed stream was not lengthened or filtered.
         if endings[0].state not in (state.changes, state.earlier_digest or state.changes):

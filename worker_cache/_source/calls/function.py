@@ -39,7 +39,8 @@ class CallSource(Source):
         self.state = b""
 
     def decode(self, argument: Any) -> Any:
-        return Call(self._function, *argument)()
+        Call(self._function, *argument).announce()  # the function may be a native reader itself
+        return self._function(*argument[0], **argument[1])
 
     def describe(self, argument: Any) -> str:
         shown = [

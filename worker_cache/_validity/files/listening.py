@@ -34,6 +34,8 @@ class Use(enum.Enum):
 class Listener(Protocol):
     def on_open(self, path: bytes, use: Use) -> None: ...
 
+    def on_import(self, module: str) -> None: ...
+
     def on_hit(self, files: list[SourceFile]) -> None:
         """Another cache has answered with what it had decoded from these files."""
 
@@ -45,27 +47,28 @@ class Listener(Protocol):
 _listeners: dict[int, tuple[Listener, ...]] = {}
 
 
-def listening(listener: Listener, function: Callable[..., T], *arguments: Any) -> T:
-    _install_audit_hook()
-    return _with_listeners((*_listeners.get(threading.get_ident(), ()), listener), function, arguments)
+def present() -> tuple[Listener, ...] | None:
+    """This thread's listeners. None if it is not decoding."""
+    return _listeners.get(threading.get_ident())
+
+
+def replace(listeners: tuple[Listener, ...] | None) -> None:
+    """The caller puts back those that were `present`."""
+    if listeners is None:
+        _listeners.pop(threading.get_ident(), None)
+    else:
+        _install_audit_hook()
+        _listeners[threading.get_ident()] = listeners
 
 
 def aside(function: Callable[..., T], *arguments: Any) -> T:
     """Call a function whose reads have nothing to do with the miss around it, as those of a spot check have not."""
-    return _with_listeners((), function, arguments)
-
-
-def _with_listeners(listeners: tuple[Listener, ...], function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-    thread = threading.get_ident()
-    outer = _listeners.get(thread)
+    outer = present()
     try:
-        _listeners[thread] = listeners
+        replace(())
         return function(*arguments)
     finally:
-        if outer is None:
-            _listeners.pop(thread, None)
-        else:
-            _listeners[thread] = outer
+        replace(outer)
 
 
 def audience() -> Sequence[Listener]:
@@ -74,14 +77,14 @@ def audience() -> Sequence[Listener]:
         return ()
     thread = threading.current_thread()
     if thread.ident in _listeners or thread is threading.main_thread() or thread.name.startswith("worker_cache"):
-        return _listeners.get(threading.get_ident(), ())
+        return present() or ()
     return [listener for listeners in list(_listeners.values()) for listener in listeners]
 
 
 def tell(file: Any, use: Use = Use.READING) -> None:
     """This thread is about to open a file. Anything but the path of a data file is passed over."""
     # What another thread writes may be the user's own edit.
-    listeners = _listeners.get(threading.get_ident(), ()) if use is Use.WRITING else audience()
+    listeners = present() if use is Use.WRITING else audience()
     if listeners and isinstance(file, (str, bytes, os.PathLike)):
         with contextlib.suppress(TypeError, ValueError):  # opening it raises that too
             path = os.fsencode(file)
@@ -128,6 +131,9 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         is_our_own = mode is None and caller is not None and released.is_ours(caller.f_globals.get("__name__"))
         if not is_our_own:
             tell(file, _use_of(flags))
+    elif event == "import":
+        for listener in present() or ():
+            listener.on_import(arguments[0])
     elif event == "sqlite3.connect" and _listeners:
         (database,) = arguments
         is_uri = isinstance(database, str) and database.startswith("file:")

@@ -14,10 +14,9 @@ from worker_cache._records.disk.source_files import SourceFile
 from worker_cache._reflection.hooks import Hooks
 from worker_cache._reflection.reached_code import ReachedCode
 from worker_cache._system import files
-from worker_cache._validity.files import listening
+from worker_cache._validity.files import listening, openers
 from worker_cache._validity.files.listening import Use
 from worker_cache._validity.files.opened import ChangedInUse, Opened
-from worker_cache._validity.files.openers import Openers
 
 T = TypeVar("T")
 
@@ -41,7 +40,7 @@ class DatasetFiles:
 
     def __init__(self, root: Callable[[], object], may_remember: Callable[[], bool]) -> None:
         self._root, self._may_remember = root, may_remember
-        self._openers = Openers()
+        self._openers = openers.Openers()
         self._code: ReachedCode
         self._held: dict[bytes, Opened] = {}
         self._has_checked_handles = False
@@ -93,10 +92,13 @@ class Noting:
         self._sites: list[tuple[Hashable, bytes]] = []
 
     def during(self, function: Callable[..., T], *arguments: Any) -> T:
+        outer = listening.present()
         try:
             with self._dataset.hooks():
-                return listening.listening(self, function, *arguments)
+                listening.replace((*(outer or ()), self))
+                return function(*arguments)
         finally:
+            listening.replace(outer)
             if self._written:
                 self._opened = {path: file for path, file in self._opened.items() if not self._has_written(path)}
             for site, path in self._sites:
@@ -128,6 +130,10 @@ class Noting:
                 return
             self._opened[path] = file
         self._sites.append((_site(), path))
+
+    def on_import(self, module: str) -> None:
+        if openers.import_now(module):
+            self._dataset.hooks()
 
     def on_hit(self, files: list[SourceFile]) -> None:
         self._of_hits += files

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from worker_cache._reflection import bytecode, hooks, places
+from worker_cache._reflection import hooks, places
 from worker_cache._reflection.hooks import Call, Hooks
 from worker_cache._reflection.reached_code import ReachedCode
 from worker_cache._validity.files import listening
@@ -46,27 +46,14 @@ class Openers:
     def __init__(self) -> None:
         self._hooks = Hooks()
         self._absent = tuple(_OPENERS)
-        self._code: ReachedCode | None = None
 
     def hooks_for(self, root: object, code: ReachedCode) -> Hooks:
         """A dataset may import a library at any time."""
-        if self._code is None:
-            self._import_early(code)
-            self._code = code
         for name in filter(sys.modules.__contains__, self._absent):
             if not getattr(getattr(sys.modules[name], "__spec__", None), "_initializing", False):
                 self._add(name, root, code)
                 self._absent = tuple(each for each in self._absent if each != name)
         return self._hooks
-
-    def _import_early(self, code: ReachedCode) -> None:
-        """What the first sample imports for itself, it would otherwise call unseen."""
-        imports = (name for each in code.own_functions for name, _ in bytecode.summarize(each.__code__).imports)
-        packages = {name.partition(".")[0] for name in imports}
-        for name in _OPENERS:
-            with contextlib.suppress(Exception):  # the dataset's own import raises it
-                if name.partition(".")[0] in packages:
-                    importlib.import_module(name)
 
     def _add(self, name: str, root: object, code: ReachedCode) -> None:
         namespaces = [each.__globals__ for each in code.own_functions]
@@ -74,6 +61,13 @@ class Openers:
             function = found[0].function()
             hooks.observe(function, functools.partial(_tell, _OPENERS[name][path]))
             self._hooks.add(function, None, found, name)
+
+
+def import_now(module: str) -> bool:
+    """Python is about to import this module. If it has openers, they must be hooked before the dataset goes on."""
+    with contextlib.suppress(Exception):  # the dataset's own import raises it
+        return module in _OPENERS and bool(importlib.import_module(module))
+    return False
 
 
 def _tell(opener: _Opener, call: Call) -> None:
