@@ -209,13 +209,13 @@ class Cache:
     def compare_files_anew(self) -> None:
         self.location.sources.compared.forget_all()
 
-    def outdated(self, keys: Sequence[Key]) -> list[int]:
+    def outdated(self, keys: Sequence[Key]) -> set[int]:
         """The places of those entries whose source files have changed, or of all if the store cannot tell."""
         folder, own = self.location.folder(), self.location.sources
         with contextlib.suppress(*FAULTS):  # reading them reports it
             stored = [] if folder is None else sources.stored_with(folder.store, keys)
             return sources.outdated([(own, packed) for packed in stored])
-        return list(range(len(keys)))
+        return set(range(len(keys)))
 
     def contents(self) -> Contents:
         folder = self.location.folder()

@@ -159,7 +159,7 @@ class Filler:
         if found is None or (source.is_current(argument, found) and self._location.sources.are_current(found.sources)):
             return found
         if self._location.manifest.kind != FILES:
-            is_new = source.files is not None and not found.stamp
+            is_new = not found.stamp and not source.is_current(argument, found)
             what = "was not tracked when it was stored" if is_new else "has changed"
             message = f"A source file of {source.describe(argument)} {what}. Such samples are decoded again."
             self._shared.warn("source", StaleCacheWarning, message)

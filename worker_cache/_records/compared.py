@@ -10,22 +10,26 @@ from xxhash import xxh3_64_intdigest
 from worker_cache._records.shared_state import SharedState
 from worker_cache._system.shared_blocks import Area
 
-_BUCKET = 8
-#: Each level has four times the buckets of the one before, so the set takes little memory while it is small.
-_BUCKETS = [128 * 4**level for level in range(9)]
-#: The first word of each level, and its buckets. Word 0 is the seed of the digests.
-_LEVELS = [(_BUCKET * (1 + sum(_BUCKETS[:level])), buckets) for level, buckets in enumerate(_BUCKETS)]
+_BUCKET, _FEWEST_BUCKETS, _MOST_WORDS = 8, 128, 100 << 20
 
 
 class ComparedFiles:
-    def __init__(self, shared: SharedState) -> None:
-        self._words = shared.area(Area.COMPARED_FILES, 8 * _BUCKET * (1 + sum(_BUCKETS))).data.cast("Q")
+    """A hash table in levels, each four times the one before, so it takes little memory while it is small."""
+
+    def __init__(self, shared: SharedState, expected: int) -> None:
+        #: The first word of each level, and its buckets. Word 0 is the seed of the digests.
+        self._levels = []
+        words, buckets = _BUCKET, min(max(expected // 4, _FEWEST_BUCKETS), _MOST_WORDS // (2 * _BUCKET))
+        while words + buckets * _BUCKET <= _MOST_WORDS:
+            self._levels.append((words, buckets))
+            words, buckets = words + buckets * _BUCKET, 4 * buckets
+        self._words = shared.area(Area.COMPARED_FILES, 8 * words).data.cast("Q")
 
     def _find(self, packed: bytes) -> tuple[int, int]:
         """The digest, and the word that has it or would get it."""
         words = self._words
         digest = xxh3_64_intdigest(packed, words[0]) or 1
-        for first, buckets in _LEVELS:
+        for first, buckets in self._levels:
             start = first + digest % buckets * _BUCKET
             bucket = words[start : start + _BUCKET].tolist()
             if digest in bucket:

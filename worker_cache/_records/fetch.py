@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,8 @@ from worker_cache._system import limits, mappings
 from worker_cache._system.lazy import lazy
 
 T = TypeVar("T")
+#: What `CheckedRecords` keeps of a record.
+_Row = tuple[int, int, int, int]
 
 #: Below this, copying a record costs no more than the page faults of mapping it.
 LARGE_RECORD = 2 << 20
@@ -167,25 +169,29 @@ class Records:
 
     def _with_copies(self, found: Found, generations: list[Hashable]) -> Found:
         """Add those of the missing records that the stores can give."""
-        copies: list[tuple[int, int, Record]] = []
+        copies: dict[int, Record] = {}
 
         def copy(cache: int, folder: Folder, places: Sequence[int]) -> None:
             for place, copied in zip(places, read_copies(folder, found.rows.keys_at(places)), strict=True):
                 if isinstance(copied, Record):
-                    copies.append((cache, place, copied))
+                    copies[place] = copied
                     self._longest = max(self._longest, copied.size, 1)
 
         self._for_each_cache(found.rows, found.missing, generations, copy)
-        outdated = self._outdated([(cache, copied.sources) for cache, _, copied in copies])
-        current = {place: copied for number, (_, place, copied) in enumerate(copies) if number not in outdated}
-        for place, copied in current.items():
+        for place in self._outdated(
+            found.rows, {place: each.sources for place, each in copies.items() if each.sources}
+        ):
+            del copies[place]
+        for place, copied in copies.items():
             found.put(place, copied)
-        found.missing = sorted(set(found.missing) - current.keys())
+        found.missing = sorted(set(found.missing) - copies.keys())
         return found
 
-    def _outdated(self, entries: list[tuple[int, bytes]]) -> set[int]:
-        """Given the cache and the sources of some records, the positions of those that have a changed file."""
-        return set(sources.outdated([(self._locations[cache].sources, packed) for cache, packed in entries]))
+    def _outdated(self, rows: Rows, by_place: dict[int, bytes]) -> list[int]:
+        """Given the sources of the records at some places, those places that have a changed file."""
+        places = list(by_place)
+        entries = ((self._locations[rows.cache_at(place)].sources, packed) for place, packed in by_place.items())
+        return [places[number] for number in sources.outdated(entries)] if places else []
 
     def _in_place(self, rows: Rows, generations: list[Hashable]) -> Found:
         """The records that can be served from mapped files."""
@@ -221,18 +227,19 @@ class Records:
 
     def _check(self, rows: Rows, names: Names, places: list[int], span: Span, generations: list[Hashable]) -> None:
         """Checksum these records where they lie, compare their source files, and remember those that pass."""
-        intact: list[_Intact] = []
+        intact: dict[int, tuple[_Row, bytes]] = {}
 
         def check(cache: int, folder: Folder, own_places: Sequence[int]) -> None:
             if (file := span.files.get(cache)) is not None:
-                intact.extend(_intact(folder, file, cache, own_places, rows.keys_at(own_places)))
+                intact.update(_intact(folder, file, own_places, rows.keys_at(own_places)))
 
         before = limits.blocks_read()
         self._for_each_cache(rows, places, generations, check)
         self.is_cold |= limits.blocks_read() > before
-        outdated = self._outdated([(each.cache, each.sources) for each in intact])
-        if passed := [each for number, each in enumerate(intact) if number not in outdated]:
-            self._checked.add(names.at([each.place for each in passed]), span.tags, [each.row for each in passed])
+        for place in self._outdated(rows, {place: packed for place, (_, packed) in intact.items() if packed}):
+            del intact[place]
+        if intact:
+            self._checked.add(names.at(list(intact)), span.tags, [row for row, _ in intact.values()])
 
     def _check_again(self, rows: Rows, block: Block) -> None:
         if any(map(MappedFile.is_cut, block.files)):
@@ -248,17 +255,9 @@ class Records:
                 raise DamagedWhileRead(str(error)) from None
 
 
-class _Intact(NamedTuple):
-    cache: int
-    place: int
-    #: Its row among the checked records.
-    row: tuple[int, int, int, int]
-    sources: bytes
-
-
-def _intact(folder: Folder, file: MappedFile, cache: int, places: Sequence[int], keys: list[Key]) -> list[_Intact]:
-    """Those of the records that pass their checksums."""
-    intact, data = [], file.data.data
+def _intact(folder: Folder, file: MappedFile, places: Sequence[int], keys: list[Key]) -> dict[int, tuple[_Row, bytes]]:
+    """By place, the row and the sources of each of these records that passes its checksum."""
+    intact, data = {}, file.data.data
     extents = folder.store.locate(keys)
     shortest_fixed = folder.store.shortest_fixed_record()
     for place, key, extent in zip(places, keys, extents, strict=True):
@@ -271,11 +270,12 @@ def _intact(folder: Folder, file: MappedFile, cache: int, places: Sequence[int],
             raw = memoryview(raw.tobytes())
         elif length > LARGE_RECORD and len(raw) == length:
             folder.store.data.will_need(offset, length)  # a cold mapping would be read a page at a time
-        with contextlib.suppress(DamageError):
+        try:
             found = record.parse(raw, key, folder.seed)
-            layout = COMPRESSED if found.method else layout_digest(found.layout)
-            row = offset, len(raw), layout, xxh3_64_intdigest(raw) if may_move else 0
-            intact.append(_Intact(cache, place, row, found.sources))
+        except DamageError:
+            continue
+        layout = COMPRESSED if found.method else layout_digest(found.layout)
+        intact[place] = (offset, len(raw), layout, xxh3_64_intdigest(raw) if may_move else 0), found.sources
     return intact
 
 

@@ -102,6 +102,12 @@ def argument_bytes(value: Any) -> bytes:
     return _pack(_canonical(value, 0))
 
 
+def bytes_of_many(values: Iterable[Any]) -> list[bytes]:
+    """The same for many."""
+    pack = msgpack.Packer(unicode_errors="surrogatepass", default=_big_integer).pack
+    return [pack(_canonical(value, 0)) for value in values]
+
+
 def _canonical(value: Any, depth: int) -> Any:
     """Plain data. Every list in it starts with a tag, so no two kinds of value look alike."""
     cls = type(value)

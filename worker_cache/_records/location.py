@@ -68,7 +68,7 @@ class Location:
         self.changes = 0
         self._retry_at = 0.0
         self.closed = False
-        self.sources = Sources(shared, weakref.WeakMethod(self.folder))
+        self.sources = Sources(shared, self.length or 0, weakref.WeakMethod(self.folder))
 
     @property
     def length(self) -> int | None:

@@ -66,7 +66,8 @@ class Rows(NamedTuple):
 
 def _picked(values: Sequence[Any] | Numbers, places: Sequence[int]) -> list[Any]:
     if isinstance(values, np.ndarray):
-        return [values.item(place) for place in places]
+        picked: list[Any] = values.take(places).tolist() if len(places) else []
+        return picked
     return [values[place] for place in places]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from worker_cache._records.stores.protocol import NAMED_KEYS, halves_of
 
 #: A length beyond this is taken for that of an endless dataset, whose keys are found as they are needed.
 _LONGEST_TABLE = 1 << 28
-_KEYS_AT_ONCE = 1 << 16
+_KEYS_AT_ONCE = 4096
 #: So many pairs of indices with one key are decoded in a run, to see that their samples are the same.
 MOST_TWINS = 3
 _MOST_REMEMBERED = 1024
@@ -52,8 +52,18 @@ class SampleKeys:
         table = np.empty(length, NAMED_KEYS)
         for start in range(0, length, _KEYS_AT_ONCE):
             stop = min(start + _KEYS_AT_ONCE, length)
-            table[start:stop] = keys.named_keys(map(_bytes_of, map(self.function, range(start, stop))))
+            table[start:stop] = self._keys_of(range(start, stop))
         return table
+
+    def _keys_of(self, indices: Iterable[Any]) -> NDArray[np.void]:
+        results = list(map(self.function, indices))
+        try:
+            return keys.named_keys(keys.bytes_of_many(results))
+        except TypeError as error:
+            raise TypeError(
+                f"the result of key= is or holds a {error}, which cannot be part of a key. "
+                "Return numbers, strings, paths or tuples of them."
+            ) from None
 
     def _separate_twins(self, describe_rows: Callable[[list[int]], list[bytes]]) -> None:
         """Only a few pairs can be decoded. So where the rows under one key differ, each row gets its own entry."""
@@ -80,7 +90,7 @@ class SampleKeys:
         if type(index) is int and len(self.table):
             # Only the dataset knows which sample such an index means, so it holds for this order of the samples alone.
             return keys.named_key(b"\xc1%d %d" % (self.digest, index))
-        key = keys.named_key(_bytes_of(self.function(index)))
+        key = self._keys_of([index]).tobytes()
         self._note_twins(key, index)
         return key
 
@@ -94,16 +104,6 @@ class SampleKeys:
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         return None, {**{name: getattr(self, name) for name in self.__slots__}, "_first_indices": {}}
-
-
-def _bytes_of(key: Any) -> bytes:
-    try:
-        return keys.argument_bytes(key)
-    except TypeError as error:
-        raise TypeError(
-            f"the result of key= is or holds a {error}, which cannot be part of a key. "
-            "Return numbers, strings, paths or tuples of them."
-        ) from None
 
 
 def _are_equal(first: Any, second: Any) -> bool:

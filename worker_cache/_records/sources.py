@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from xxhash import xxh3_64_digest
 
@@ -20,7 +21,6 @@ from worker_cache._records.disk.folder import Folder
 from worker_cache._records.disk.source_files import SourceFile
 from worker_cache._records.shared_state import SharedState
 from worker_cache._records.stores.protocol import LIST_KEY_ENDING, Key, Store
-from worker_cache._system.files import Buffer
 from worker_cache._system.lazy import lazy
 from worker_cache._system.waiting import Waiting
 
@@ -30,25 +30,35 @@ _USUAL_ENDING = 1024
 class Sources:
     """Those of one cache's entries."""
 
-    def __init__(self, shared: SharedState, folder: weakref.WeakMethod[Callable[[], Folder | None]]) -> None:
+    def __init__(
+        self, shared: SharedState, length: int, folder: weakref.WeakMethod[Callable[[], Folder | None]]
+    ) -> None:
         """A cycle through `folder` would keep the cache's files open."""
-        self._shared, self._folder = shared, folder
+        self._shared, self._length, self._folder = shared, length, folder
 
     @lazy
     def compared(self) -> ComparedFiles:
-        return ComparedFiles(self._shared)
+        return ComparedFiles(self._shared, self._length)
 
     def files_in(self, packed: bytes) -> list[SourceFile] | None:
         """None if they cannot be known, because of damage."""
         with contextlib.suppress(OSError, DamageError):
-            return [file for each in source_files.unpack(packed) for file in self._expanded(each)]
+            return list(map(source_files.unpacked, self._expanded(source_files.split(packed))))
         return None
 
-    def _expanded(self, file: SourceFile) -> list[SourceFile]:
-        if file.size != source_files.LIST:
-            return [file]
-        find_folder = self._folder()
-        return source_files.unpack(stored_list(find_folder() if find_folder else None, file.path))
+    def _expanded(self, items: list[bytes]) -> list[bytes]:
+        """With the files of each further list in its place."""
+        if not any(map(source_files.is_list, items)):
+            return items
+        return [file for each in items for file in (self._list(each) if source_files.is_list(each) else [each])]
+
+    def _list(self, reference: bytes) -> list[bytes]:
+        find_folder, key = self._folder(), source_files.unpacked(reference).path
+        folder = find_folder() if find_folder else None
+        raw = None if folder is None or len(key) != 16 else folder.store.read([key])[0]
+        if folder is None or raw is None:
+            raise DamageError("a list of source files is missing")
+        return source_files.split(record.parse(raw, key, folder.seed).sources)
 
     def are_current(self, packed: bytes) -> bool:
         return not packed or packed in self.compared or not outdated([(self, packed)])
@@ -63,38 +73,38 @@ class Sources:
             self.compared.add(finding)
         return True
 
-    def unknown_in(self, packed: bytes) -> tuple[list[SourceFile], list[SourceFile]]:
-        """The items that the run has not found unchanged, and the files that they stand for."""
-        items = source_files.unpack(packed)
-        if len(items) > 1 or items[0].size == source_files.LIST:
-            items = [each for each in items if each.packed() not in self.compared]
-        return items, [file for each in items for file in self._expanded(each)]
+    def unknown_in(self, packed: bytes) -> tuple[list[bytes], list[bytes]]:
+        """The parts of a new list that the run has not found unchanged, and the files that they stand for."""
+        items = source_files.split(packed)
+        if len(items) == 1:
+            return items, self._expanded(items)
+        items = [each for each in items if each not in self.compared]
+        return [packed, *items], self._expanded(items)
 
 
-def outdated(entries: Sequence[tuple[Sources, bytes]]) -> list[int]:
+def outdated(entries: Iterable[tuple[Sources, bytes]]) -> set[int]:
     """The places of the entries that have a changed file. On a slow file system, many files are asked at once."""
-    places, unknown = [], {}
+    places, unknown = set(), []
     for place, (sources, packed) in enumerate(entries):
         try:
             if packed and packed not in sources.compared:
-                unknown[place] = sources.unknown_in(packed)
+                unknown.append((place, sources, *sources.unknown_in(packed)))
         except (OSError, DamageError):
-            places.append(place)
-    files = list({file: None for _, own_files in unknown.values() for file in own_files})
-    changed = {file for file, has_changed in zip(files, _comparisons().map(files), strict=True) if has_changed}
-    for place, (items, own_files) in unknown.items():
-        sources, packed = entries[place]
-        if not changed.isdisjoint(own_files):
-            places.append(place)
-            continue
-        for each in {packed, *map(SourceFile.packed, items)}:
-            sources.compared.add(each)
+            places.add(place)
+    files = list({file: None for *_, own_files in unknown for file in own_files})
+    changed = set(itertools.compress(files, _comparisons().map(files))) if files else set()
+    for place, sources, parts, own_files in unknown:
+        if changed.isdisjoint(own_files):
+            for part in parts:
+                sources.compared.add(part)
+        else:
+            places.add(place)
     return places
 
 
 @functools.cache
-def _comparisons() -> Waiting[SourceFile, bool]:
-    return Waiting(SourceFile.has_changed)
+def _comparisons() -> Waiting[bytes, bool]:
+    return Waiting(source_files.has_changed)
 
 
 def stored_with(store: Store, keys: Sequence[Key]) -> list[bytes]:
@@ -105,10 +115,10 @@ def stored_with(store: Store, keys: Sequence[Key]) -> list[bytes]:
         store.data.will_need(*each)  # so that a cold disk is asked for many at once
     found = []
     for key, each in zip(keys, ranges, strict=True):
-        ending: Buffer = store.data.read(*each)
-        if not ending or record.size_of_ending(ending) > len(ending):
-            ending = store.read([key])[0] or b""
-        found.append(record.sources_in(ending))
+        packed = record.sources_in(store.data.read(*each))
+        if packed is None:
+            packed = record.sources_in(store.read([key])[0] or b"")
+        found.append(packed or b"")
     return found
 
 
@@ -117,11 +127,3 @@ def reference_to(packed: bytes) -> SourceFile:
     key = bytearray(xxh3_64_digest(packed) + LIST_KEY_ENDING)
     key[7] |= 0x80  # as in every named key
     return SourceFile(bytes(key), source_files.LIST)
-
-
-def stored_list(folder: Folder | None, key: bytes) -> bytes:
-    """Raises DamageError if it is not there."""
-    raw = None if folder is None or len(key) != 16 else folder.store.read([key])[0]
-    if folder is None or raw is None:
-        raise DamageError("a list of source files is missing")
-    return record.parse(raw, key, folder.seed).sources

@@ -62,6 +62,13 @@ class File:
         except OSError as error:
             return None if error.errno == errno.ENXIO else offset
 
+    def size_without_holes(self) -> int:
+        """How much of its start can be read through a mapping, even on a full tmpfs."""
+        try:
+            return os.lseek(self.fd, 0, os.SEEK_HOLE)
+        except OSError:  # it is empty
+            return 0
+
     def size(self) -> int:
         return os.fstat(self.fd).st_size
 

@@ -18,7 +18,7 @@ R = TypeVar("R")
 #: A call that is quicker than this is not worth handing to a thread.
 _SLOW_SECONDS = 1e-4
 _THREADS, _IDLE_SECONDS = 32, 0.5
-_CALLS_AT_ONCE = 256
+_CALLS_AT_ONCE, _CALLS_TIMED = 256, 3
 
 
 class Waiting(ForkAware, Generic[T, R]):
@@ -38,9 +38,14 @@ class Waiting(ForkAware, Generic[T, R]):
         results: list[R] = []
         for start in range(0, len(arguments), _CALLS_AT_ONCE):
             some = arguments[start : start + _CALLS_AT_ONCE]
-            timed = self._on_threads(some) if self._is_slow and len(some) > 1 else list(map(self._timed, some))
+            if self._is_slow and len(some) > 1:
+                timed = self._on_threads(some)
+            else:
+                timed = list(map(self._timed, some[:_CALLS_TIMED]))
             self._is_slow = statistics.median_low([seconds for _, seconds in timed]) > _SLOW_SECONDS
             results += [result for result, _ in timed]
+            rest = some[len(timed) :]
+            results += self.map(rest) if self._is_slow else map(self._function, rest)
         return results
 
     def _timed(self, argument: T) -> tuple[R, float]:

@@ -96,24 +96,25 @@ def parse(raw: memoryview, key: Key, seed: int | None) -> Record:
     if label + label_size > end or (method and _impossible(method, size, stored)):
         raise DamageError("a record's sizes do not add up")
     index = raw[label : label + label_size].tobytes() if label_size else b""
-    sources = sources_in(raw) if has_sources else b""
+    sources = b""
+    if has_sources:
+        end -= _SIZE_OF_SOURCES.size
+        start = end - _SIZE_OF_SOURCES.unpack_from(raw, end)[0]
+        if start < label + label_size:
+            raise DamageError("a record's sizes do not add up")
+        sources = raw[start:end].tobytes()
     # This skips the named tuple's constructor, which would be a third of the cost of a small record.
     return _new(Record, (raw[stored:label].tobytes(), raw[:stored], size, method, stamp, writer, index, sources))
 
 
-def size_of_ending(ending: Buffer) -> int:
-    """Given the last bytes of a record, how many of them `sources_in` needs."""
+def sources_in(ending: Buffer) -> bytes | None:
+    """Given a record's last bytes, which are not checked. None if that is not enough of them."""
     end = len(ending) - FOOTER.size - _SIZE_OF_SOURCES.size
-    has_sources = end >= 0 and ending[-9]
-    return len(ending) - end + _SIZE_OF_SOURCES.unpack_from(ending, end)[0] if has_sources else 0
-
-
-def sources_in(ending: Buffer) -> bytes:
-    """Raises DamageError if they are not all in these last bytes of a record."""
-    size = size_of_ending(ending)
-    if size > len(ending):
-        raise DamageError("a record's sizes do not add up")
-    return bytes(ending[-size : -FOOTER.size - _SIZE_OF_SOURCES.size]) if size else b""
+    if end < 0:
+        return None
+    *_, has_sources, _ = FOOTER.unpack_from(ending, len(ending) - FOOTER.size)
+    size = _SIZE_OF_SOURCES.unpack_from(ending, end)[0] if has_sources else 0
+    return bytes(ending[end - size : end]) if size <= end else None
 
 
 def _impossible(method: int, size: int, stored: int) -> bool:

@@ -22,6 +22,7 @@ _PIECES, _PIECE_SIZE, _READ_SIZE = 16, 64 << 10, 1 << 20
 ABSENT, LIST = -1, -2
 #: size, stamp, digest, length of the path
 _HEAD = struct.Struct("<qQQH")
+_START_OF_A_LIST = LIST.to_bytes(8, "little", signed=True)
 
 
 class SourceFile(NamedTuple):
@@ -36,16 +37,7 @@ class SourceFile(NamedTuple):
         return _HEAD.pack(self.size, self.stamp, self.digest, len(self.path)) + self.path
 
     def has_changed(self) -> bool:
-        """A file that is gone has not. If only its times differ, its content decides."""
-        status = status_of(self.path)
-        if status is None or stamp_of(status) == self.stamp:
-            return False
-        try:
-            return status.st_size != self.size or described(self.path, status).digest != self.digest
-        except (FileNotFoundError, PermissionError):
-            return False
-        except OSError:
-            return True
+        return has_changed(self.packed())
 
     def is_gone(self) -> bool:
         return self.size != ABSENT and not os.access(self.path, os.R_OK)
@@ -55,17 +47,39 @@ def pack(sources: Iterable[SourceFile]) -> bytes:
     return b"".join(map(SourceFile.packed, sources))
 
 
-def unpack(packed: bytes) -> list[SourceFile]:
-    """Raises DamageError."""
-    sources, end = [], 0
-    while end + _HEAD.size < len(packed):
-        size, stamp, digest, length = _HEAD.unpack_from(packed, end)
-        start = end + _HEAD.size
-        end = start + length
-        sources.append(SourceFile(packed[start:end], size, stamp, digest))
-    if end != len(packed):
+def split(packed: bytes) -> list[bytes]:
+    """Each file of a list, still packed. Raises DamageError."""
+    items, start = [], 0
+    while start + _HEAD.size < len(packed):
+        end = start + _HEAD.size + _HEAD.unpack_from(packed, start)[-1]
+        items.append(packed[start:end])
+        start = end
+    if start != len(packed):
         raise DamageError("a list of source files is malformed")
-    return sources
+    return items
+
+
+def unpacked(item: bytes) -> SourceFile:
+    return SourceFile(item[_HEAD.size :], *_HEAD.unpack_from(item)[:-1])
+
+
+def is_list(item: bytes) -> bool:
+    return item.startswith(_START_OF_A_LIST)
+
+
+def has_changed(item: bytes) -> bool:
+    """A file that is gone has not. If only its times differ, its content decides."""
+    size, stamp, digest, _ = _HEAD.unpack_from(item)
+    path = item[_HEAD.size :]
+    status = status_of(path)
+    if status is None or stamp_of(status) == stamp:
+        return False
+    try:
+        return bool(status.st_size != size or described(path, status).digest != digest)
+    except (FileNotFoundError, PermissionError):
+        return False
+    except OSError:
+        return True
 
 
 def status_of(path: bytes) -> os.stat_result | None:

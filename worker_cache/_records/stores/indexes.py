@@ -19,9 +19,12 @@ from worker_cache._system.mappings import map_for_reading
 
 _SLOT = struct.Struct("<QQ")
 _NAMED_SLOT = struct.Struct("<16sQQ")
-_BUCKET = 16 * _NAMED_SLOT.size
+_SLOTS_IN_A_BUCKET = 16
+_BUCKET = _SLOTS_IN_A_BUCKET * _NAMED_SLOT.size
 _FIRST_LEVEL = 16
 _LEVELS = 24
+#: Fewer keys than this are quicker to look for one by one.
+_FEW_KEYS = 4
 _SCAN = 1 << 16
 
 
@@ -96,6 +99,9 @@ class NamedTable:
 
     def __init__(self, file: File) -> None:
         self.file = file
+        #: By bucket and slot: the key's two halves, the offset and the length.
+        self._mapped: NDArray[np.uint64] = np.empty((0, _SLOTS_IN_A_BUCKET, 4), np.uint64)
+        self._whole_buckets = (0, 0), 0
 
     def levels(self) -> int:
         """How many have been written to."""
@@ -127,6 +133,41 @@ class NamedTable:
     def get(self, key: bytes, levels: int) -> Extent | None:
         found = self._find(key, levels)
         return found and found[1]
+
+    def get_many(self, keys: Sequence[bytes]) -> list[Extent | None]:
+        """The same as `get` for each key. Those in the part of the file that can be mapped are found all at once."""
+        buckets, levels = self._buckets(), self.levels()
+        halves = np.frombuffer(b"".join(keys), np.uint64).reshape(-1, 2)
+        extents, places = np.zeros((len(keys), 2), np.uint64), np.arange(len(keys))
+        for level in range(levels - 1, -1, -1):
+            count = _FIRST_LEVEL << level
+            if len(places) < _FEW_KEYS or count - _FIRST_LEVEL >= len(buckets):
+                continue
+            wanted = halves[places]
+            # A bucket beyond the mapping is looked for in the last one, where no key of its own can be.
+            numbers = np.minimum(wanted[:, 0] % count + (count - _FIRST_LEVEL), len(buckets) - 1)
+            slots = buckets[numbers, (buckets[numbers, :, 0] == wanted[:, :1]).argmax(axis=1)]
+            is_found = (slots[:, 0] == wanted[:, 0]) & (slots[:, 1] == wanted[:, 1])
+            extents[places[is_found]] = slots[is_found, 2:]
+            places = places[~is_found]
+        found = zip(keys, *extents.T.tolist(), strict=True)
+        return [(offset, length) if length else self.get(key, levels) for key, offset, length in found]
+
+    def _buckets(self) -> NDArray[np.uint64]:
+        count, mapped = self._count_of_whole_buckets(), self._mapped
+        if count > len(mapped):
+            words = map_for_reading(self.file, count * _BUCKET).view(np.uint64)
+            mapped = self._mapped = words.reshape(count, _SLOTS_IN_A_BUCKET, 4)
+        return mapped[:count]
+
+    def _count_of_whole_buckets(self) -> int:
+        """On a tmpfs, looking for a hole takes time for each page. So it is done only if the file has grown."""
+        status = self.file.stat()
+        edition, count = self._whole_buckets
+        if edition != (status.st_size, status.st_blocks):
+            count = self.file.size_without_holes() // _BUCKET
+            self._whole_buckets = (status.st_size, status.st_blocks), count
+        return count
 
     def set(self, key: bytes, extent: Extent) -> None:
         """The caller holds the write lock."""

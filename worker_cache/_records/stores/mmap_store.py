@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,8 @@ class MmapStore(ForkAware):
         found = self._dense.get_many(keys) if len(keys) >= _BATCH else None
         if found:
             return found
+        if len(keys) >= _BATCH and int not in map(type, keys):
+            return self._named.get_many(cast("Sequence[bytes]", keys))
         levels = self._named.levels() if bytes in map(type, keys) else 0
         return [self._dense.get(key) if isinstance(key, int) else self._named.get(key, levels) for key in keys]
 

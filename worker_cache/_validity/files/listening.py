@@ -131,7 +131,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         is_our_own = mode is None and caller is not None and released.is_ours(caller.f_globals.get("__name__"))
         if not is_our_own:
             tell(file, _use_of(flags))
-    elif event == "import":
+    elif event == "import" and arguments[1] is None:  # otherwise a native module is being loaded from that file
         for listener in present() or ():
             listener.on_import(arguments[0])
     elif event == "sqlite3.connect" and _listeners:
