@@ -214,7 +214,7 @@ class Cache:
         folder, own = self.location.folder(), self.location.sources
         with contextlib.suppress(*FAULTS):  # reading them reports it
             stored = [] if folder is None else sources.stored_with(folder.store, keys)
-            return sources.outdated([(own, packed) for packed in stored])
+            return sources.Comparison((place, own, packed) for place, packed in enumerate(stored)).outdated()
         return set(range(len(keys)))
 
     def contents(self) -> Contents:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -12,7 +12,6 @@ from xxhash import xxh3_64_intdigest
 
 from worker_cache._codec.arrays import Bytes
 from worker_cache._errors import DamageError
-from worker_cache._records import sources
 from worker_cache._records.checked import CheckedRecords, Names
 from worker_cache._records.disk import record
 from worker_cache._records.disk.folder import Folder
@@ -21,13 +20,14 @@ from worker_cache._records.found import COMPRESSED, Block, Found, layout_digest
 from worker_cache._records.location import FAULTS, Location
 from worker_cache._records.mapped_files import MappedFile, MappedFiles, Span, map_data, were_written_to
 from worker_cache._records.rows import Numbers, Rows, as_list, dense_limit
+from worker_cache._records.sources import Comparison
 from worker_cache._records.stores.protocol import Key
 from worker_cache._system import limits, mappings
 from worker_cache._system.lazy import lazy
 
 T = TypeVar("T")
-#: What `CheckedRecords` keeps of a record.
-_Row = tuple[int, int, int, int]
+#: The arguments of `_checksummed`.
+_Located = tuple[memoryview, Key, int, int, bool]
 
 #: Below this, copying a record costs no more than the page faults of mapping it.
 LARGE_RECORD = 2 << 20
@@ -178,20 +178,18 @@ class Records:
                     self._longest = max(self._longest, copied.size, 1)
 
         self._for_each_cache(found.rows, found.missing, generations, copy)
-        for place in self._outdated(
-            found.rows, {place: each.sources for place, each in copies.items() if each.sources}
-        ):
+        packed = {place: each.sources for place, each in copies.items()}
+        for place in self._comparison(found.rows, packed).outdated():
             del copies[place]
         for place, copied in copies.items():
             found.put(place, copied)
         found.missing = sorted(set(found.missing) - copies.keys())
         return found
 
-    def _outdated(self, rows: Rows, by_place: dict[int, bytes]) -> list[int]:
-        """Given the sources of the records at some places, those places that have a changed file."""
-        places = list(by_place)
-        entries = ((self._locations[rows.cache_at(place)].sources, packed) for place, packed in by_place.items())
-        return [places[number] for number in sources.outdated(entries)] if places else []
+    def _comparison(self, rows: Rows, sources: Mapping[int, bytes | None]) -> Comparison:
+        """Of the files of the records at some places."""
+        listed = ((place, packed) for place, packed in sources.items() if packed)
+        return Comparison((place, self._locations[rows.cache_at(place)].sources, packed) for place, packed in listed)
 
     def _in_place(self, rows: Rows, generations: list[Hashable]) -> Found:
         """The records that can be served from mapped files."""
@@ -227,19 +225,22 @@ class Records:
 
     def _check(self, rows: Rows, names: Names, places: list[int], span: Span, generations: list[Hashable]) -> None:
         """Checksum these records where they lie, compare their source files, and remember those that pass."""
-        intact: dict[int, tuple[_Row, bytes]] = {}
+        located: dict[int, _Located] = {}
 
-        def check(cache: int, folder: Folder, own_places: Sequence[int]) -> None:
+        def locate(cache: int, folder: Folder, own_places: Sequence[int]) -> None:
             if (file := span.files.get(cache)) is not None:
-                intact.update(_intact(folder, file, own_places, rows.keys_at(own_places)))
+                located.update(_located(folder, file, own_places, rows.keys_at(own_places)))
 
         before = limits.blocks_read()
-        self._for_each_cache(rows, places, generations, check)
+        self._for_each_cache(rows, places, generations, locate)
+        # This comes first, so that a slow file system answers while the checksums are computed.
+        comparison = self._comparison(rows, {place: record.sources_in(each[0]) for place, each in located.items()})
+        passed = {place: row for place, each in located.items() if (row := _checksummed(*each)) is not None}
         self.is_cold |= limits.blocks_read() > before
-        for place in self._outdated(rows, {place: packed for place, (_, packed) in intact.items() if packed}):
-            del intact[place]
-        if intact:
-            self._checked.add(names.at(list(intact)), span.tags, [row for row, _ in intact.values()])
+        for place in comparison.outdated():
+            passed.pop(place, None)
+        if passed:
+            self._checked.add(names.at(list(passed)), span.tags, list(passed.values()))
 
     def _check_again(self, rows: Rows, block: Block) -> None:
         if any(map(MappedFile.is_cut, block.files)):
@@ -255,9 +256,8 @@ class Records:
                 raise DamagedWhileRead(str(error)) from None
 
 
-def _intact(folder: Folder, file: MappedFile, places: Sequence[int], keys: list[Key]) -> dict[int, tuple[_Row, bytes]]:
-    """By place, the row and the sources of each of these records that passes its checksum."""
-    intact, data = {}, file.data.data
+def _located(folder: Folder, file: MappedFile, places: Sequence[int], keys: list[Key]) -> dict[int, _Located]:
+    located, data = {}, file.data.data
     extents = folder.store.locate(keys)
     shortest_fixed = folder.store.shortest_fixed_record()
     for place, key, extent in zip(places, keys, extents, strict=True):
@@ -270,13 +270,18 @@ def _intact(folder: Folder, file: MappedFile, places: Sequence[int], keys: list[
             raw = memoryview(raw.tobytes())
         elif length > LARGE_RECORD and len(raw) == length:
             folder.store.data.will_need(offset, length)  # a cold mapping would be read a page at a time
-        try:
-            found = record.parse(raw, key, folder.seed)
-        except DamageError:
-            continue
-        layout = COMPRESSED if found.method else layout_digest(found.layout)
-        intact[place] = (offset, len(raw), layout, xxh3_64_intdigest(raw) if may_move else 0), found.sources
-    return intact
+        located[place] = raw, key, folder.seed, offset, may_move
+    return located
+
+
+def _checksummed(raw: memoryview, key: Key, seed: int, offset: int, may_move: bool) -> tuple[int, int, int, int] | None:
+    """The record's row among the checked ones, if it passes."""
+    try:
+        found = record.parse(raw, key, seed)
+    except DamageError:
+        return None
+    layout = COMPRESSED if found.method else layout_digest(found.layout)
+    return offset, len(raw), layout, xxh3_64_intdigest(raw) if may_move else 0
 
 
 def _with_movable_records_copied(block: Block, digests: Numbers) -> Block:

@@ -61,7 +61,7 @@ class Sources:
         return source_files.split(record.parse(raw, key, folder.seed).sources)
 
     def are_current(self, packed: bytes) -> bool:
-        return not packed or packed in self.compared or not outdated([(self, packed)])
+        return not packed or packed in self.compared or not Comparison([(0, self, packed)]).outdated()
 
     def are_copies(self, packed: bytes, stamp: int) -> bool:
         """Whether files that have got this new stamp are known to have all of their old content."""
@@ -82,24 +82,31 @@ class Sources:
         return [packed, *items], self._expanded(items)
 
 
-def outdated(entries: Iterable[tuple[Sources, bytes]]) -> set[int]:
-    """The places of the entries that have a changed file. On a slow file system, many files are asked at once."""
-    places, unknown = set(), []
-    for place, (sources, packed) in enumerate(entries):
-        try:
-            if packed and packed not in sources.compared:
-                unknown.append((place, sources, *sources.unknown_in(packed)))
-        except (OSError, DamageError):
-            places.add(place)
-    files = list({file: None for *_, own_files in unknown for file in own_files})
-    changed = set(itertools.compress(files, _comparisons().map(files))) if files else set()
-    for place, sources, parts, own_files in unknown:
-        if changed.isdisjoint(own_files):
-            for part in parts:
-                sources.compared.add(part)
-        else:
-            places.add(place)
-    return places
+class Comparison:
+    """Of the files of some entries. On a slow file system it asks for many at once, while the caller goes on."""
+
+    def __init__(self, entries: Iterable[tuple[int, Sources, bytes]]) -> None:
+        """Each entry is given by a number, its cache's sources and its own."""
+        self._damaged, self._unknown = [], []
+        for number, sources, packed in entries:
+            try:
+                if packed and packed not in sources.compared:
+                    self._unknown.append((number, sources, *sources.unknown_in(packed)))
+            except (OSError, DamageError):
+                self._damaged.append(number)
+        self._files = list({file: None for *_, files in self._unknown for file in files})
+        self._answers = _comparisons().start(self._files) if self._files else list
+
+    def outdated(self) -> set[int]:
+        """The numbers of the entries that have a changed file. Call it once."""
+        numbers, changed = set(self._damaged), set(itertools.compress(self._files, self._answers()))
+        for number, sources, parts, files in self._unknown:
+            if changed.isdisjoint(files):
+                for part in parts:
+                    sources.compared.add(part)
+            else:
+                numbers.add(number)
+        return numbers
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import queue
 import statistics
 import threading
@@ -17,8 +18,11 @@ R = TypeVar("R")
 
 #: A call that is quicker than this is not worth handing to a thread.
 _SLOW_SECONDS = 1e-4
-_THREADS, _IDLE_SECONDS = 32, 0.5
-_CALLS_AT_ONCE, _CALLS_TIMED = 256, 3
+_THREADS, _IDLE_SECONDS = 16, 0.5
+_CALLS_TIMED = 3
+
+#: The place of each call, with its result and its seconds, or None if it has failed.
+_Replies = queue.SimpleQueue[tuple[int, Any]]
 
 
 class Waiting(ForkAware, Generic[T, R]):
@@ -34,39 +38,42 @@ class Waiting(ForkAware, Generic[T, R]):
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._threads = 0
 
-    def map(self, arguments: Sequence[T]) -> list[R]:
-        results: list[R] = []
-        for start in range(0, len(arguments), _CALLS_AT_ONCE):
-            some = arguments[start : start + _CALLS_AT_ONCE]
-            if self._is_slow and len(some) > 1:
-                timed = self._on_threads(some)
-            else:
-                timed = list(map(self._timed, some[:_CALLS_TIMED]))
-            self._is_slow = statistics.median_low([seconds for _, seconds in timed]) > _SLOW_SECONDS
-            results += [result for result, _ in timed]
-            rest = some[len(timed) :]
-            results += self.map(rest) if self._is_slow else map(self._function, rest)
-        return results
+    def start(self, arguments: Sequence[T]) -> Callable[[], list[R]]:
+        """Returns a function that gives the results. Slow calls go on meanwhile, so the caller may do other work."""
+        with self.mutex:
+            if not self._is_slow or len(arguments) < 2 or not self._has_threads_for(len(arguments)):
+                return functools.partial(self._call_here, arguments)
+            replies: _Replies = queue.SimpleQueue()
+            for place, argument in enumerate(arguments):
+                self._jobs.put((place, argument, replies))
+        return functools.partial(self._collect, arguments, replies)
+
+    def _has_threads_for(self, calls: int) -> bool:
+        with contextlib.suppress(RuntimeError):  # the system may refuse a thread, and so does Python while it exits
+            while self._threads < min(calls, _THREADS):
+                threading.Thread(target=self._serve, name="worker_cache", daemon=True).start()
+                self._threads += 1
+        return self._threads > 0
+
+    def _call_here(self, arguments: Sequence[T]) -> list[R]:
+        """The first few show whether the rest are better left to threads."""
+        was_slow, rest = self._is_slow, arguments[_CALLS_TIMED:]
+        first = self._results_of(list(map(self._timed, arguments[:_CALLS_TIMED])))
+        return first + (self.start(rest)() if self._is_slow and not was_slow else list(map(self._function, rest)))
+
+    def _collect(self, arguments: Sequence[T], replies: _Replies) -> list[R]:
+        timed = dict(replies.get() for _ in arguments)
+        # A call that has failed is made again here, so that the caller gets its error.
+        return self._results_of([timed[place] or self._timed(argument) for place, argument in enumerate(arguments)])
 
     def _timed(self, argument: T) -> tuple[R, float]:
         start = time.perf_counter()
         return self._function(argument), time.perf_counter() - start
 
-    def _on_threads(self, arguments: Sequence[T]) -> list[tuple[R, float]]:
-        replies: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
-        with self.mutex:
-            # The system may refuse a thread, and so does Python while it exits.
-            with contextlib.suppress(RuntimeError):
-                while self._threads < min(len(arguments), _THREADS):
-                    threading.Thread(target=self._serve, name="worker_cache", daemon=True).start()
-                    self._threads += 1
-            if not self._threads:
-                return list(map(self._timed, arguments))
-            for place, argument in enumerate(arguments):
-                self._jobs.put((place, argument, replies))
-        results = dict(replies.get() for _ in arguments)
-        # A call that has failed is made again here, so that the caller gets its error.
-        return [results[place] or self._timed(argument) for place, argument in enumerate(arguments)]
+    def _results_of(self, timed: list[tuple[R, float]]) -> list[R]:
+        if timed:
+            self._is_slow = statistics.median_low([seconds for _, seconds in timed]) > _SLOW_SECONDS
+        return [result for result, _ in timed]
 
     def _serve(self) -> None:
         while True:

@@ -14,6 +14,8 @@ from worker_cache._system.files import Buffer
 
 #: key, stamp, writer, body size, stored body size, layout size, label size, compression, has sources, checksum
 FOOTER = struct.Struct("<16sQQIIIHBBQ")
+#: That byte, counted from the end of a record.
+_HAS_SOURCES = -9
 _SIZE_OF_SOURCES = struct.Struct("<I")
 MAX_LABEL = 0xFFFF
 
@@ -112,8 +114,9 @@ def sources_in(ending: Buffer) -> bytes | None:
     end = len(ending) - FOOTER.size - _SIZE_OF_SOURCES.size
     if end < 0:
         return None
-    *_, has_sources, _ = FOOTER.unpack_from(ending, len(ending) - FOOTER.size)
-    size = _SIZE_OF_SOURCES.unpack_from(ending, end)[0] if has_sources else 0
+    if not ending[_HAS_SOURCES]:
+        return b""
+    (size,) = _SIZE_OF_SOURCES.unpack_from(ending, end)
     return bytes(ending[end - size : end]) if size <= end else None
 
 
