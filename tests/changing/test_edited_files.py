@@ -13,6 +13,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import albumentations
 import cv2
 import h5py
 import nibabel
@@ -487,6 +488,47 @@ def test_a_sample_from_a_memo_depends_on_the_files_in_it(backend):
     assert CachedDataset(Slices(), "cache", backend=backend).stats().entries == COUNT
     write(3, 999)
     assert run(Slices(), backend=backend, spot_check=False)[0] == edited(3)[:8] * 5
+
+
+class Pairs(Whole):
+    """Each sample has two neighbouring files, of which the one before it has loaded the first."""
+
+    def __init__(self, is_memoized):
+        self.loaded = {}
+        self.load = functools.lru_cache(read) if is_memoized else self.load_once
+
+    def load_once(self, index):
+        if index not in self.loaded:
+            self.loaded[index] = read(index)
+        return self.loaded[index]
+
+    def __getitem__(self, index):
+        return max(self.load(max(index - 1, 0)), self.load(index))
+
+
+@pytest.mark.parametrize(("is_memoized", "first"), [(True, 0), (False, 1)])
+def test_a_sample_may_take_only_some_of_its_files_from_a_memo(is_memoized, first):
+    def new_run():
+        return list(CachedDataset(Pairs(is_memoized), "cache", spot_check=False)[first:])[16 - first : 20 - first]
+
+    new_run()
+    write(17, 999)
+    assert new_run() == [16, 999, 999, 19]
+
+
+def test_a_branch_is_not_taken_for_a_memo():
+    class Optional(Whole):
+        def __init__(self):
+            self.steps, self.decodes = albumentations.Compose([albumentations.Resize(2, 2)]), 0
+
+        def __getitem__(self, index):
+            self.decodes += 1
+            self.steps(image=np.zeros((4, 4, 3), np.uint8))
+            return read(index) if index % 2 else index
+
+    run(Optional())
+    write(17, 999)
+    assert run(Optional()) == (edited(), 1)
 
 
 @pytest.mark.parametrize("is_wrapped_first", [True, False])

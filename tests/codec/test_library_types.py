@@ -2,6 +2,7 @@
 
 import imageio.core
 import pandas
+import pyproj
 import pytest
 import torch
 from monai.data import MetaTensor
@@ -58,6 +59,7 @@ TYPES = {
     "uncoalesced": (lambda number: torch.sparse_coo_tensor([[1, 1]], [1.0, number], (3,)), sparse_parts),
     "csr": (lambda number: (torch.eye(3) * number).to_sparse_csr(), sparse_parts),
     "csc": (lambda number: (torch.eye(3) * number).to_sparse_csc(), sparse_parts),
+    "coordinates": (lambda number: pyproj.CRS(32630 + number), lambda value: (value.srs, value.to_epsg())),
     "timestamp": (lambda number: pandas.Timestamp(2020, 1, number, nanosecond=7), lambda value: (value, value.unit)),
     "in a zone": (lambda number: pandas.Timestamp(f"2020-10-25 0{number}:30Z").tz_convert("Europe/Rome"), repr),
     "with an offset": (lambda number: pandas.Timestamp(f"2020-01-0{number}T00:00+05:30"), repr),

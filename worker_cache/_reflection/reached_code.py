@@ -37,8 +37,8 @@ class ReachedCode(Mentions):
         self.counted: set[str] = set()
         #: Whether the user's code can get to a name that it does not spell out.
         self.looks_up_names = False
-        #: Whether it calls a function that `functools` memoizes.
-        self.has_memo = False
+        #: The functions that `functools` memoizes.
+        self.memoized: list[Any] = []
         self._globals_noted: set[tuple[int, str]] = set()
         self._has_instances = {base for each in code if isinstance(each, type) for base in each.__mro__}
         self._root_classes = set() if method is None else set(method[0].__mro__)
@@ -69,7 +69,7 @@ class ReachedCode(Mentions):
 
     def _visit(self, item: Any) -> None:
         if id(item) not in self._seen:
-            self.has_memo |= origins.is_memoized(item)
+            self.memoized += [item] if origins.is_memoized(item) else []
             if isinstance(item, type):
                 self._watch_class(item)
             elif isinstance(item, types.FunctionType) and not released.is_ours(item.__globals__.get("__name__")):

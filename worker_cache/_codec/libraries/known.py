@@ -5,7 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from worker_cache._codec.libraries import imageio, monai, pandas, tensor_subclasses, torch_geometric, transformers
+from worker_cache._codec.libraries import (
+    imageio,
+    monai,
+    pandas,
+    pyproj,
+    tensor_subclasses,
+    torch_geometric,
+    transformers,
+)
 from worker_cache._codec.libraries.adapter import Adapter
 
 _ADAPTERS = (
@@ -16,6 +24,7 @@ _ADAPTERS = (
     torch_geometric.DATA,
     torch_geometric.HETERO_DATA,
     imageio.FRAME,
+    pyproj.CRS,
     pandas.TIMESTAMP,
     pandas.TIMEDELTA,
     pandas.NOT_A_TIME,

@@ -97,6 +97,8 @@ class Snapshot:
         self.files: dict[str, str] = {}
         #: The files behind the handles and memory maps that decoding reads, each with the path of what holds it.
         self._held: list[tuple[str, str]] = []
+        #: The functions behind the values that `functools` memoizes.
+        self.memoized: list[Any] = []
         self.generators = generators.Held()
         self._root, self._skipped = root, skipped
         self._counters = set() if earlier is None else earlier.code.counted - earlier.code.names
@@ -222,6 +224,9 @@ class Snapshot:
         if issubclass(cls, types.BuiltinFunctionType):
             self._opaque.append(value)
             return [item.holding(value.__self__)] if isinstance(value.__self__, (str, bytes, *_CONTAINERS)) else []
+        if origins.is_memoized(value):
+            # Not a bound method, which would keep the dataset alive.
+            self.memoized.append(getattr(value.__wrapped__, "__func__", value.__wrapped__))
         if (functions := origins.functions_in(value)) and not origins.is_users_class(cls):
             return [item.holding(origins.own_dict(value).get("__wrapped__") or functions)]
         if not origins.is_users_class(cls) and not attributes(value):
@@ -367,7 +372,7 @@ class Snapshot:
 
     def held_files(self) -> list[str]:
         """Those that decoding reads and does not write."""
-        return [file for path, file in self._held if self.written_role(path) <= Role.ASSIGNED]
+        return [file for path, file in self._held if self.written_role(path) is not Role.EDITED]
 
     def written_role(self, path: str) -> Role:
         return max((self._written.get(each, Role.READ) for each in _prefixes(path)), default=Role.READ)

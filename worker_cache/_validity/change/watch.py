@@ -12,6 +12,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -30,7 +31,7 @@ from worker_cache._validity.change.handles import Handles
 from worker_cache._validity.change.roles import Role
 from worker_cache._validity.change.schedule import TableSchedule
 from worker_cache._validity.change.snapshot import Reading, Snapshot
-from worker_cache._validity.files.noting import DatasetFiles
+from worker_cache._validity.files.kept import DatasetFiles
 from worker_cache._validity.identity.hasher import Hasher
 
 T = TypeVar("T")
@@ -121,8 +122,8 @@ class Watch(ForkAware):
         self._compare_with(self._found, {} if original is None else original.digests)
         self._schedule.assign(snapshot.slow_tables)
         self.handles = Handles(functools.partial(_values_read, weakref.ref(self)))
-        self.files = DatasetFiles(self._root, functools.partial(_may_remember, weakref.ref(self)))
-        self.files.follow(snapshot.code, snapshot.held_files())
+        self.files = DatasetFiles(self._root)
+        self._follow_files(self._found)
         super().__init__()
 
     def _compare_with(self, found: _Findings, digests: Mapping[str, int]) -> None:
@@ -158,12 +159,13 @@ class Watch(ForkAware):
         has_written = any(Role.READ < found.snapshot.written_role(path) <= Role.EDITED for path in found.writes)
         return has_written or any(isinstance(each, Iterator) for each in _values_read(weakref.ref(self)))
 
-    def may_remember(self) -> bool:
-        """Whether a decode may use what an earlier one has loaded, as through a lazy handle or a memo."""
-        found = self._found
-        if self.code.has_memo or any(found.snapshot.written_role(path) < Role.UNREAD for path in found.writes):
-            return True
-        return any(map(origins.is_memoized, _values_read(weakref.ref(self))))
+    def _follow_files(self, found: _Findings) -> None:
+        snapshot = found.snapshot
+        # What a library's object inside the dataset writes to itself, as a transform does, is no data from a file.
+        writes = ((path, snapshot.written_role(path)) for path in found.writes)
+        writes_state = any(role < Role.BOOKKEEPING or "." not in path for path, role in writes)
+        memoized = map(inspect.unwrap, [*snapshot.code.memoized, *snapshot.memoized])
+        self.files.follow(snapshot.code, snapshot.held_files(), memoized, writes_state=writes_state)
 
     def before_fork(self) -> None:
         # Under torch's loader, a fork is all that this process sees of a new epoch.
@@ -249,7 +251,7 @@ class Watch(ForkAware):
             self._schedule.found_a_change = True
             raise
         self._assign_tables(found.snapshot)
-        self.files.follow(found.snapshot.code, found.snapshot.held_files())
+        self._follow_files(found)
         self._found = found
 
     def _next_findings(self, old: _Findings) -> _Findings:
@@ -384,11 +386,6 @@ def _reference_to(value: object) -> Callable[[], object]:
         return weakref.ref(value)
     except TypeError:
         return lambda: value
-
-
-def _may_remember(reference: weakref.ref[Watch]) -> bool:
-    watch = reference()
-    return watch is not None and watch.may_remember()
 
 
 def _values_read(reference: weakref.ref[Watch]) -> list[Any]:

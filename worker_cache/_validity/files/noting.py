@@ -5,78 +5,24 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from worker_cache._compat import released
 from worker_cache._records.disk.source_files import SourceFile
-from worker_cache._reflection.hooks import Hooks
-from worker_cache._reflection.reached_code import ReachedCode
-from worker_cache._system import files
 from worker_cache._validity.files import listening, openers
+from worker_cache._validity.files.kept import DatasetFiles, Site
 from worker_cache._validity.files.listening import Use
-from worker_cache._validity.files.opened import ChangedInUse, Opened
+from worker_cache._validity.files.opened import Opened
 
 T = TypeVar("T")
-
-#: As many as `functools.lru_cache` keeps by default.
-_FILES_FOR_EACH_SITE = 128
-_MOST_SITES = 256
 
 
 class Noted(NamedTuple):
     own: list[SourceFile]
     #: Those that other entries are likely to have too.
     common: list[SourceFile]
-
-
-class DatasetFiles:
-    """What one dataset holds open, and what it has opened in this process.
-
-    A *site* is a place in the code, with the calls that led there. A decode that does not get to a site may be using
-    what an earlier one has loaded there, as a lazy handle or a memo does.
-    """
-
-    def __init__(self, root: Callable[[], object], may_remember: Callable[[], bool]) -> None:
-        self._root, self._may_remember = root, may_remember
-        self._openers = openers.Openers()
-        self._code: ReachedCode
-        self._held: dict[bytes, Opened] = {}
-        self._has_checked_handles = False
-        self._sites: dict[Hashable, dict[bytes, Opened]] = {}
-
-    def follow(self, code: ReachedCode, held: Iterable[str]) -> None:
-        """Take in what decoding reaches now. A handle stands for its file as that was when it was first seen."""
-        self._code = code
-        self._held = {path: self._held.get(path) or Opened(path) for path in map(os.fsencode, held)}
-
-    def hooks(self) -> Hooks:
-        return self._openers.hooks_for(self._root(), self._code)
-
-    def remember(self, site: Hashable, file: Opened) -> None:
-        if site in self._sites or len(self._sites) < _MOST_SITES:
-            latest = self._sites.setdefault(site, {})
-            latest.pop(file.path, None)
-            latest[file.path] = file
-            if len(latest) > _FILES_FOR_EACH_SITE:
-                latest.pop(next(iter(latest.copy())), None)
-
-    def kept(self, visited: set[Hashable]) -> dict[bytes, Opened]:
-        """The files that a decode which got to these sites may have used without opening them."""
-        skipped = [latest.copy() for site, latest in self._sites.copy().items() if site not in visited]
-        if not skipped or not self._may_remember():
-            return self._held
-        return {**self._held, **{path: file for latest in skipped for path, file in latest.items()}}
-
-    def check_handles(self) -> None:
-        """Raises ChangedInUse for a handle that still reads its old file, after another has taken that one's place."""
-        if self._held and not self._has_checked_handles:
-            replaced = files.open_but_deleted()
-            for path, file in self._held.items():
-                if file.status is not None and os.path.realpath(path) in replaced:
-                    raise ChangedInUse(path)
-            self._has_checked_handles = True
 
 
 class Noting:
@@ -89,7 +35,7 @@ class Noting:
         self._written: set[bytes] = set()
         self._of_hits: list[SourceFile] = []
         self._kept_by_others: dict[bytes, Opened] = {}
-        self._sites: list[tuple[Hashable, bytes]] = []
+        self._sites: list[tuple[Site, bytes]] = []
 
     def during(self, function: Callable[..., T], *arguments: Any) -> T:
         outer = listening.present()
@@ -101,9 +47,7 @@ class Noting:
             listening.replace(outer)
             if self._written:
                 self._opened = {path: file for path, file in self._opened.items() if not self._has_written(path)}
-            for site, path in self._sites:
-                if path in self._opened:
-                    self._dataset.remember(site, self._opened[path])
+            self._dataset.remember([(site, self._opened[path]) for site, path in self._sites if path in self._opened])
 
     def pass_on(self) -> None:
         """A miss around this one has heard of what was opened, and has yet to hear of what was kept."""
@@ -111,7 +55,7 @@ class Noting:
             listener.on_kept(self._kept())
 
     def _kept(self) -> dict[bytes, Opened]:
-        return {**self._kept_by_others, **self._dataset.kept({site for site, _ in self._sites})}
+        return {**self._kept_by_others, **self._dataset.kept()}
 
     def on_kept(self, files: dict[bytes, Opened]) -> None:
         self._kept_by_others.update(files)
@@ -151,7 +95,7 @@ class Noting:
         return Noted(self.own_sources(), list(filter(None, common)))
 
 
-def _site() -> Hashable:
+def _site() -> Site:
     """The calls since the decode began. Our own are left out, because they differ between a miss and a check."""
     frame: FrameType | None = sys._getframe()
     calls = []
