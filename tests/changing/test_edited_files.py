@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import queue
 import shutil
 import sqlite3
 import subprocess
@@ -385,6 +386,7 @@ def pack(value=17):
     with h5py.File("data/draft", "w") as file:
         file["values"] = edited(17, value)
     os.replace("data/draft", "data/all.h5")
+    np.savez("data/all.npz", values=edited(17, value))
     Path("data/all.json").write_text(json.dumps(edited(17, value)))
     time.sleep(0.03)
 
@@ -442,6 +444,24 @@ class LazyTable(Whole):
         return self.values[index]
 
 
+class ThreadsOwnH5(Whole):
+    def __init__(self):
+        self.local = threading.local()
+
+    def __getitem__(self, index):
+        if not hasattr(self.local, "file"):
+            self.local.file = h5py.File("data/all.h5")
+        return int(self.local.file["values"][index])
+
+
+class HeldNpz(Whole):
+    def __init__(self):
+        self.arrays = np.load("data/all.npz")
+
+    def __getitem__(self, index):
+        return int(self.arrays["values"][index])
+
+
 class Memoized(Whole):
     @functools.lru_cache  # noqa: B019
     def values(self):
@@ -451,7 +471,9 @@ class Memoized(Whole):
         return self.values()[index]
 
 
-@pytest.mark.parametrize("cls", [HeldZip, ZipForEachSample, HeldMap, HeldH5, LazyH5, LazyTable, Memoized])
+@pytest.mark.parametrize(
+    "cls", [HeldZip, ZipForEachSample, HeldMap, HeldH5, HeldNpz, LazyH5, ThreadsOwnH5, LazyTable, Memoized]
+)
 def test_a_file_that_all_samples_come_from_is_compared_once(cls, stats_of_data):
     pack()
     run(cls(), spot_check=False)
@@ -468,6 +490,104 @@ def test_what_a_spot_check_has_loaded_counts_for_later_misses():
     run(LazyTable())
     pack(999)
     assert run(LazyTable(), spot_check=False)[0] == edited()
+
+
+@functools.lru_cache
+def memoized_table():
+    return json.loads(Path("data/all.json").read_text())
+
+
+TABLES = {}
+
+
+def table_in_a_global():
+    if not TABLES:
+        TABLES["all"] = json.loads(Path("data/all.json").read_text())
+    return TABLES["all"]
+
+
+@pytest.mark.parametrize("table", [memoized_table, table_in_a_global])
+def test_a_memo_that_another_dataset_has_filled_counts_too(table):
+    def new_run():
+        memoized_table.cache_clear()
+        TABLES.clear()
+        splits = [Made(lambda index: table()[index], count) for count in (10, COUNT)]
+        return [list(each[:]) for each in [CachedDataset(each, "cache", spot_check=False) for each in splits]][1]
+
+    pack()
+    new_run()
+    pack(999)
+    assert new_run() == edited()
+
+
+def test_a_memo_of_a_file_that_has_been_edited_since_poisons_nothing():
+    dataset = Made(lambda index: memoized_table()[index], COUNT)
+    pack()
+    memoized_table.cache_clear()
+    run(dataset)
+    pack(999)
+    with cache_warnings():
+        assert run(dataset)[0][17] == 17
+    memoized_table.cache_clear()
+    assert run(dataset, spot_check=False)[0] == edited()
+
+
+def test_what_an_unrelated_thread_reads_is_no_source():
+    asked, answered = queue.Queue(), queue.Queue()
+    monitor = threading.Thread(target=lambda: [answered.put(read(17)) for _ in iter(asked.get, None)])
+
+    def decode(index):
+        asked.put(index)
+        answered.get(timeout=10)
+        return read(index)
+
+    monitor.start()
+    try:
+        run(Made(decode, COUNT))
+        write(17, 999)
+        assert run(Made(decode, COUNT)) == (edited(), 1)
+    finally:
+        asked.put(None)
+
+
+def test_what_a_thread_of_the_decode_reads_is_a_source():
+    def decode(index):
+        found = []
+        helper = threading.Thread(target=lambda: found.append(read(index)))
+        helper.start()
+        helper.join()
+        return found[0]
+
+    run(Made(decode, COUNT))
+    write(17, 999)
+    assert run(Made(decode, COUNT)) == (edited(), 1)
+
+
+def test_a_stream_may_read_ahead_on_threads():
+    class Ahead(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            with ThreadPoolExecutor(1) as pool:
+                yield from pool.map(lambda index: time.sleep(0.002) or read(index), range(COUNT))
+
+    def new_run():
+        with cache_warnings():
+            return [time.sleep(0.005) or each for each in CachedIterableDataset(Ahead(), "cache")]
+
+    new_run()
+    write(17, 999)
+    assert new_run() == edited()
+
+
+@pytest.mark.filterwarnings("ignore::worker_cache.CacheFullWarning")
+def test_warm_takes_an_edit_in_although_there_is_no_room_for_it(backend):
+    size = filled(Made(read, COUNT), "cache", backend=backend).stats().size
+    time.sleep(0.03)
+    data = CachedDataset(Made(read, COUNT), "cache", backend=backend, max_size=size)
+    loader = DataLoader(data, COUNT)
+    list(loader)
+    write(17, 999)
+    data.warm(0, progress=False)
+    assert next(iter(loader)).tolist() == edited()
 
 
 class Slices(Whole):

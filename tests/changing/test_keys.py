@@ -140,6 +140,36 @@ def test_a_setting_or_the_code_of_a_row_starts_a_new_cache(cache_dir, monkeypatc
         assert misses_of(dataset, cache_dir, int, spot_check=False) == 10
 
 
+@pytest.mark.parametrize("table", [list, np.array, pandas.Series, lambda values: pandas.DataFrame([values]).T[0]])
+def test_a_table_that_has_no_row_for_each_sample_stays_in_the_identity(table, cache_dir):
+    def dataset(names):
+        return Made(lambda index: int(names[index % 2]), 10)
+
+    misses_of(dataset(table([5, 6])), cache_dir, int)
+    with pytest.warns(StaleCacheWarning, match="Starting a new cache"):
+        assert misses_of(dataset(table([5, 7])), cache_dir, int, spot_check=False) == 10
+
+
+@pytest.mark.parametrize("kind", ["a concatenation", "a dict", "a data frame", "Hugging Face"])
+def test_the_one_bad_pair_among_many_is_found_in_any_table(kind, cache_dir):
+    values = [*range(20), *range(15), 99, *range(16, 20)]
+    by_position, frame = dict(enumerate(values)), pandas.DataFrame({"value": values})
+    dataset = {
+        "a concatenation": ConcatDataset([Around(values[:20]), Around(values[20:])]),
+        "a dict": Made(lambda index: by_position[index], 40),
+        "a data frame": Made(lambda index: frame.value[index], 40),
+        "Hugging Face": Around(datasets.Dataset.from_dict({"value": values})),
+    }[kind]
+    with pytest.raises(CacheError, match="both sample 15 and sample 35"):
+        CachedDataset(dataset, cache_dir, key=lambda index: index % 20)[0]
+
+
+def test_indices_may_be_sparse_numbers(cache_dir):
+    names = {0: "a", 10: "b", 20: "c"}
+    data = CachedDataset(Made(lambda index: names[index] * 2, 3), cache_dir, key=names.__getitem__)
+    assert ([data[index] for index in (0, 10, 20, 10)], data.stats().hits) == (["aa", "bb", "cc", "bb"], 1)
+
+
 def test_a_fingerprint_leaves_out_the_length_too(cache_dir):
     assert [misses_of(Scans(range(count)), cache_dir, fingerprint="v1") for count in (8, 11)] == [8, 3]
 

@@ -157,7 +157,10 @@ class CacheView:
         for start in range(0, len(indices), _INDICES_AT_ONCE):
             some = indices[start : start + _INDICES_AT_ONCE]
             outdated += [some[place] for place in sorted(self.cache.outdated(self.keyed(some)[0]))]
-        return [*outdated, *missing] if outdated else missing
+        if not outdated:
+            return missing
+        self.cache.have_records_checked_again()  # there may be no room to replace them
+        return [*outdated, *missing]
 
     def is_complete(self, contents: Contents, length: int) -> bool:
         """This takes time for the entries, and none for a length that they cannot fill."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -208,6 +209,12 @@ class Cache:
 
     def compare_files_anew(self) -> None:
         self.location.sources.compared.forget_all()
+
+    def have_records_checked_again(self) -> None:
+        """A run goes on serving what has passed its checks, until the data file is written to or gets a new time."""
+        with contextlib.suppress(OSError):
+            if (folder := self.location.folder()) is not None:
+                os.utime(folder.store.data.fd)
 
     def outdated(self, keys: Sequence[Key]) -> set[int]:
         """The places of those entries whose source files have changed, or of all if the store cannot tell."""

@@ -68,7 +68,7 @@ def of_dataset(kind: str, dataset: Any, watch: Watch, options: Options, more_par
 def keys_of(dataset: Any, key: Callable[[Any], Any]) -> SampleKeys:
     def describe_rows(positions: list[int]) -> list[bytes]:
         rows, hasher = SampleTables(dataset, Watch(dataset).code).rows_at(positions), RowHasher(lambda _: set())
-        return [hasher.digest(list(row)).encode() for row in rows]
+        return [hasher.digest(row).encode() for row in rows]
 
     return SampleKeys(key, length_of(dataset), describe_rows)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,33 +37,20 @@ class SampleKeys:
         self._first_indices: dict[bytes, Any] = {}
         #: It is empty if the indices are not positions.
         self.table: NDArray[np.void] = np.empty(0, NAMED_KEYS)
-        if length and length <= _LONGEST_TABLE and self._takes_positions():
-            self.table = self._resolve(length)
+        if length and length <= _LONGEST_TABLE:
+            self._resolve(length)
             self._separate_twins(describe_rows)
         self.digest = xxh3_64_intdigest(self.table.view(np.uint8).data)
 
-    def _takes_positions(self) -> bool:
-        with contextlib.suppress(Exception):  # if it fails for the real indices too, reading raises that
-            self.function(0)
-            return True
-        return False
-
-    def _resolve(self, length: int) -> NDArray[np.void]:
-        table = np.empty(length, NAMED_KEYS)
+    def _resolve(self, length: int) -> None:
+        blocks = []
         for start in range(0, length, _KEYS_AT_ONCE):
-            stop = min(start + _KEYS_AT_ONCE, length)
-            table[start:stop] = self._keys_of(range(start, stop))
-        return table
-
-    def _keys_of(self, indices: Iterable[Any]) -> NDArray[np.void]:
-        results = list(map(self.function, indices))
-        try:
-            return keys.named_keys(keys.bytes_of_many(results))
-        except TypeError as error:
-            raise TypeError(
-                f"the result of key= is or holds a {error}, which cannot be part of a key. "
-                "Return numbers, strings, paths or tuples of them."
-            ) from None
+            try:
+                results = list(map(self.function, range(start, min(start + _KEYS_AT_ONCE, length))))
+            except Exception:  # if it fails for a real index too, reading that raises it
+                return
+            blocks.append(_keys_of(results))
+        self.table = np.concatenate(blocks)
 
     def _separate_twins(self, describe_rows: Callable[[list[int]], list[bytes]]) -> None:
         """Only a few pairs can be decoded. So where the rows under one key differ, each row gets its own entry."""
@@ -90,7 +77,7 @@ class SampleKeys:
         if type(index) is int and len(self.table):
             # Only the dataset knows which sample such an index means, so it holds for this order of the samples alone.
             return keys.named_key(b"\xc1%d %d" % (self.digest, index))
-        key = self._keys_of([index]).tobytes()
+        key = _keys_of([self.function(index)]).tobytes()
         self._note_twins(key, index)
         return key
 
@@ -104,6 +91,16 @@ class SampleKeys:
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         return None, {**{name: getattr(self, name) for name in self.__slots__}, "_first_indices": {}}
+
+
+def _keys_of(results: list[Any]) -> NDArray[np.void]:
+    try:
+        return keys.named_keys(keys.bytes_of_many(results))
+    except TypeError as error:
+        raise TypeError(
+            f"the result of key= is or holds a {error}, which cannot be part of a key. "
+            "Return numbers, strings, paths or tuples of them."
+        ) from None
 
 
 def _are_equal(first: Any, second: Any) -> bool:

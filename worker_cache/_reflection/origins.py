@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from worker_cache._codec.classes import MAIN
 
@@ -94,8 +95,16 @@ def users_other_threads() -> list[threading.Thread]:
     return [each for each in threading.enumerate() if each is not threading.current_thread() and not _does_chores(each)]
 
 
+def is_in_a_pool(thread: threading.Thread) -> bool:
+    return _module_of(thread).startswith(("concurrent.", "multiprocessing.pool"))
+
+
+def _module_of(thread: threading.Thread) -> str:
+    return str(getattr(getattr(thread, "_target", None) or type(thread), "__module__", None))
+
+
 def _does_chores(thread: threading.Thread) -> bool:
-    module = str(getattr(getattr(thread, "_target", None) or type(thread), "__module__", None))
+    module = _module_of(thread)
     runs_anything = module.startswith(("threading", "concurrent.", "multiprocessing.pool", "asyncio.", "functools"))
     return not runs_anything and module in sys.modules and not is_users(vars(sys.modules[module]))
 
@@ -134,7 +143,9 @@ def is_handle(value: object) -> bool:
 def _is_handle_class(cls: type) -> bool:
     if issubclass(cls, (io.BytesIO, io.StringIO, tuple)) or cls.__name__ in ("ZipInfo", "TarInfo"):
         return False
-    if issubclass(cls, io.IOBase) or (cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator)):
+    if issubclass(cls, (io.IOBase, NpzFile)) or (
+        cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator)
+    ):
         return True
     return any(str(base.__module__).partition(".")[0] in _HANDLE_PACKAGES for base in cls.__mro__)
 
@@ -152,6 +163,8 @@ def file_behind(value: Any) -> str | None:
     with contextlib.suppress(Exception):
         if package == "h5py":
             return f"{value.file.filename}:{value.name}"
+        if isinstance(value, NpzFile):
+            return file_behind(value.zip)
         if package == "sqlite3":
             return str(value.execute("PRAGMA database_list").fetchone()[2]) or None
         if package in ("lmdb", "builtins") and type(value).__name__ == "Environment":
@@ -201,7 +214,7 @@ def functions_in(member: object) -> list[Any]:
 
 
 def is_memoized(function: object) -> bool:
-    return "cache_parameters" in own_dict(function)
+    return "cache_parameters" in own_dict(function) and hasattr(function, "cache_info")
 
 
 def closure_values(function: types.FunctionType) -> list[Any]:

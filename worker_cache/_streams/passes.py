@@ -26,6 +26,8 @@ from worker_cache._streams.cursor import Cursor
 from worker_cache._streams.planning import Planner, note_agreement
 from worker_cache._streams.reading import RecordingReader, content_of, open_recording
 from worker_cache._streams.watched import END, WatchedStream, opened
+from worker_cache._validity.files import listening
+from worker_cache._validity.files.noting import Noting
 from worker_cache._validity.files.opened import ChangedInUse
 from worker_cache._validity.guard import SHARED_PIPE
 from worker_cache._validity.source import Source
@@ -145,7 +147,8 @@ class Pass:
             yield folder
 
     def _record(self) -> Generator[Any, None, None]:
-        with self._new_recording() as folder:
+        read_ahead = Noting(self._source.watch.files)
+        with self._new_recording() as folder, listening.to_helpers(read_ahead):
             count = 0
             sources: dict[SourceFile, None] = {}
             for sample in self._decoded():
@@ -166,21 +169,26 @@ class Pass:
                     if folder is not None:
                         folders.remove(folder.path)
                 raise GoesLive
-            folder = self._note_files(folder, sources, is_at_end=True)
+            folder = self._note_files(folder, sources, read_ahead)
             ending = Ending(self._pass_id, count, self._state.changes, self._files, source_files.pack(sources))
             mark = recordings.end_mark(self._location.manifest.seed, ending)
             if folder is not None and self._write(folder, recordings.END, mark):
                 note_agreement(self._shared, self._pass_id, self._state)
 
     def _note_files(
-        self, folder: Folder | None, sources: dict[SourceFile, None], *, is_at_end: bool = False
+        self, folder: Folder | None, sources: dict[SourceFile, None], last: Noting | None = None
     ) -> Folder | None:
-        """Add the files that the stream has read lately. Returns the folder to go on recording into, if any."""
+        """Add the files that the stream has read lately. Returns the folder to go on recording into, if any.
+
+        At the end of the pass, `last` adds what threads have read ahead, and what the stream has kept.
+        """
         assert self._stream is not None
         notings, self._stream.files = self._stream.files, []
         try:
             for each in notings if folder is not None else ():
-                sources.update(dict.fromkeys(itertools.chain(*each.sources()) if is_at_end else each.own_sources()))
+                sources.update(dict.fromkeys(each.own_sources()))
+            if folder is not None and last is not None:
+                sources.update(dict.fromkeys(itertools.chain(*last.sources())))
         except ChangedInUse as change:
             self._shared.warn("changed in use", StaleCacheWarning, change.message(self._source.name))
             return None

@@ -12,7 +12,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import inspect
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -164,8 +163,7 @@ class Watch(ForkAware):
         # What a library's object inside the dataset writes to itself, as a transform does, is no data from a file.
         writes = ((path, snapshot.written_role(path)) for path in found.writes)
         writes_state = any(role < Role.BOOKKEEPING or "." not in path for path, role in writes)
-        memoized = map(inspect.unwrap, [*snapshot.code.memoized, *snapshot.memoized])
-        self.files.follow(snapshot.code, snapshot.held_files(), memoized, writes_state=writes_state)
+        self.files.follow(snapshot.code, snapshot.held_files(), snapshot.memoized, writes_state=writes_state)
 
     def before_fork(self) -> None:
         # Under torch's loader, a fork is all that this process sees of a new epoch.

@@ -10,8 +10,8 @@ from typing import Any
 
 from worker_cache._reflection.hooks import Hooks
 from worker_cache._reflection.reached_code import ReachedCode
-from worker_cache._reflection.writes import writes_of
 from worker_cache._system import files
+from worker_cache._validity.files.keepers import Keeper, keepers_in
 from worker_cache._validity.files.opened import ChangedInUse, Opened
 from worker_cache._validity.files.openers import Openers
 
@@ -27,7 +27,7 @@ _MOST_SITES = 256
 class _History:
     """What one site has opened in this process."""
 
-    is_memoized: bool
+    keeper: Keeper | None
     latest: dict[bytes, Opened] = dataclasses.field(default_factory=dict)
     most_in_a_decode: int = 0
     #: Whether a decode has opened fewer files there than another, as it does behind a lazy handle or a memo.
@@ -44,18 +44,19 @@ class _History:
             self.latest.pop(path, None)
 
 
+#: By the id of the code of a global keeper, the sites that end in it.
+_global_sites: dict[int, dict[Site, _History]] = collections.defaultdict(dict)
+
+
 class DatasetFiles:
     def __init__(self, root: Callable[[], object]) -> None:
         self._root, self._openers = root, Openers()
         self._code: ReachedCode
         self._held: dict[bytes, Opened] = {}
         self._has_checked_handles = False
-        #: The ids of the code of memoized functions.
-        self._memoized: set[int] = set()
-        #: Those, and the ids for the user's that write to an object or a variable.
-        self._keepers: set[int] = set()
+        self._keepers: dict[int, Keeper] = {}
         self._writes_state = False
-        self._sites: dict[Site, _History] = {}
+        self._own_sites: dict[Site, _History] = {}
 
     def follow(self, code: ReachedCode, held: Iterable[str], memoized: Iterable[Any], *, writes_state: bool) -> None:
         """Take in what decoding reaches now, and whether it has been seen to write to the dataset.
@@ -64,36 +65,41 @@ class DatasetFiles:
         """
         self._code, self._writes_state = code, writes_state
         self._held = {path: self._held.get(path) or Opened(path) for path in map(os.fsencode, held)}
-        self._memoized |= {id(getattr(function, "__code__", None)) for function in memoized}
-        own_code = (function.__code__ for function in code.own_functions)
-        self._keepers = self._memoized | {
-            id(each) for each in own_code if writes_of(each).assigned or writes_of(each).edited
-        }
+        for number, keeper in keepers_in(code, memoized).items():
+            if number not in self._keepers and keeper.is_global and keeper.is_empty:
+                _global_sites.pop(number, None)
+            self._keepers[number] = keeper
 
     def hooks(self) -> Hooks:
         return self._openers.hooks_for(self._root(), self._code)
 
     def remember(self, opened: list[tuple[Site, Opened]]) -> None:
-        """Call this after each decode."""
+        """Call this after each decode, with the calls that led to each file."""
         by_site = collections.defaultdict(list)
         for calls, file in opened:
-            site = self._site_of(calls)
-            by_site[site].append(file)
-            if site not in self._sites and len(self._sites) < _MOST_SITES:
-                self._sites[site] = _History(any(code in self._memoized for code, _ in site))
-        for site, history in self._sites.copy().items():
+            by_site[self._site_of(calls)].append(file)
+        for site, history in self._sites():
             history.add(by_site[site])
 
     def _site_of(self, calls: Site) -> Site:
-        """It ends at the nearest function that could keep the file, because all callers share what that keeps."""
-        keepers = (place for place, (code, _) in enumerate(calls) if code in self._keepers)
-        return calls[: next(keepers, len(calls)) + 1]
+        """It ends at the nearest keeper, because all of that one's callers share what it keeps."""
+        end = next((place for place, (code, _) in enumerate(calls) if code in self._keepers), None)
+        site, keeper = (calls, None) if end is None else (calls[: end + 1], self._keepers[calls[end][0]])
+        sites = _global_sites[site[-1][0]] if keeper is not None and keeper.is_global else self._own_sites
+        if site not in sites and len(sites) < _MOST_SITES:
+            sites[site] = _History(keeper)
+        return site
+
+    def _sites(self) -> list[tuple[Site, _History]]:
+        shared = (_global_sites[number] for number in self._keepers.keys() & _global_sites.keys())
+        return [pair for sites in (self._own_sites, *shared) for pair in sites.copy().items()]
 
     def kept(self) -> dict[bytes, Opened]:
-        """Without state, a dataset that skips a site has only taken another branch."""
         kept = self._held.copy()
-        for history in list(self._sites.values()):
-            if history.is_memoized or (history.is_skipped and self._writes_state):
+        for _, history in self._sites():
+            # A dataset with nowhere to keep anything has only taken another branch where it skips a site.
+            may_keep = history.keeper is not None or self._writes_state
+            if (history.is_skipped and may_keep) or (history.keeper is not None and history.keeper.is_memoized):
                 kept.update(history.latest)
         return kept
 

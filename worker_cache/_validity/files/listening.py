@@ -9,13 +9,15 @@ import os
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from worker_cache._compat import released
 from worker_cache._records.disk.source_files import SourceFile
 from worker_cache._records.sources import Sources
 from worker_cache._reflection import origins
+from worker_cache._system import processes
 from worker_cache._validity.files.opened import Opened
 
 T = TypeVar("T")
@@ -44,7 +46,10 @@ class Listener(Protocol):
 
 
 #: By thread, those who are listening. There are several while one miss lies inside another.
+#: Those under a negative number belong to no thread.
 _listeners: dict[int, tuple[Listener, ...]] = {}
+#: For each thread, whether it was started during a decode.
+_is_from_a_decode: weakref.WeakKeyDictionary[threading.Thread, bool] = weakref.WeakKeyDictionary()
 
 
 def present() -> tuple[Listener, ...] | None:
@@ -54,6 +59,9 @@ def present() -> tuple[Listener, ...] | None:
 
 def replace(listeners: tuple[Listener, ...] | None) -> None:
     """The caller puts back those that were `present`."""
+    is_decoding = present() is not None
+    for thread in threading.enumerate():
+        _is_from_a_decode.setdefault(thread, is_decoding)
     if listeners is None:
         _listeners.pop(threading.get_ident(), None)
     else:
@@ -71,14 +79,30 @@ def aside(function: Callable[..., T], *arguments: Any) -> T:
         replace(outer)
 
 
+@contextlib.contextmanager
+def to_helpers(listener: Listener) -> Iterator[None]:
+    """Meanwhile it hears from the threads that help decoding, even between samples, as a stream's may read ahead."""
+    _install_audit_hook()
+    try:
+        _listeners[-id(listener)] = (listener,)
+        yield
+    finally:
+        _listeners.pop(-id(listener), None)
+
+
 def audience() -> Sequence[Listener]:
     """Who is to hear of what this thread reads. One that decodes no sample itself may be helping one that does."""
     if not _listeners:
         return ()
-    thread = threading.current_thread()
-    if thread.ident in _listeners or thread is threading.main_thread() or thread.name.startswith("worker_cache"):
-        return present() or ()
+    if (own := present()) is not None or not _may_be_helping(threading.current_thread()):
+        return own or ()
     return [listener for listeners in list(_listeners.values()) for listener in listeners]
+
+
+def _may_be_helping(thread: threading.Thread) -> bool:
+    if thread is threading.main_thread() or thread.name.startswith("worker_cache"):
+        return False
+    return _is_from_a_decode.get(thread, True) or origins.is_in_a_pool(thread) or processes.is_helper()
 
 
 def tell(file: Any, use: Use = Use.READING) -> None:

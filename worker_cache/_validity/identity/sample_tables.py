@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset
+from torch.utils.data import ConcatDataset, Dataset
 
 from worker_cache._codec.classes import attributes
 from worker_cache._reflection import bytecode, origins
@@ -17,7 +17,7 @@ from worker_cache._reflection.reached_code import ReachedCode
 from worker_cache._torch.datasets import length_of
 
 _CONTAINERS = (list, tuple, dict, set, frozenset)
-_TABLE_PACKAGES = ("pandas", "polars", "pyarrow")
+_TABLE_PACKAGES = ("pandas", "pyarrow")
 _DEEPEST, _MOST_MEMBERS = 6, 256
 
 
@@ -27,6 +27,8 @@ class SampleTables:
     def __init__(self, dataset: Any, code: ReachedCode) -> None:
         self._code, self._length = code, length_of(dataset)
         self._tables: dict[int, Any] = {}
+        #: The same tables, each with the position of the sample in its first row.
+        self._listings: list[tuple[Any, int]] = []
         self._holders: set[int] = set()
         self._seen: set[int] = set()
         #: By the id of an object, its attributes that only follow from which samples there are.
@@ -37,46 +39,49 @@ class SampleTables:
             self._search(dataset, self._length)
 
     def _search(self, dataset: Any, length: int) -> None:
-        self._find(dataset, length, 0)
+        self._find(dataset, range(length), 0)
         closures = [value for each in self._code.own_functions for value in origins.closure_values(each)]
         variables = [(name, value) for name, values in self._code.variables.items() for value in values]
         for name, value in [*attributes(dataset).items(), ("contents", dataset), *variables]:
-            if self._find(value, length, 1):
+            if self._find(value, range(length), 1):
                 self.names.add(name)
         for value in closures:
-            self._find(value, length, 1)
+            self._find(value, range(length), 1)
         self.names |= self.left_out_of(dataset)
 
-    def _find(self, value: Any, length: int, depth: int) -> bool:
-        """Whether this is a table or a holder."""
+    def _find(self, value: Any, samples: range, depth: int) -> bool:
+        """Whether this is a table or a holder, for the samples at these positions."""
         if id(value) not in self._seen and depth <= _DEEPEST:
             self._seen.add(id(value))
-            if _rows_in(value) == length and not _lists_code(value):
+            if _rows_in(value) == len(samples) and not _lists_code(value):
                 self._tables[id(value)] = value
-            elif [each for each in self._members(value, length) if self._find(*each, depth + 1)]:
+                self._listings.append((value, samples.start))
+            elif [each for each in self._members(value, samples) if self._find(*each, depth + 1)]:
                 self._holders.add(id(value))
         return id(value) in self._tables or id(value) in self._holders
 
-    def _members(self, value: Any, length: int) -> list[tuple[Any, int]]:
-        """Where to look on, each with the number of rows that a table has there."""
+    def _members(self, value: Any, samples: range) -> list[tuple[Any, range]]:
+        """Where to look on, each with the samples that a table there would list."""
         cls: Any = type(value)
         if cls in (list, tuple, dict):
             members = (value.values() if cls is dict else value) if len(value) <= _MOST_MEMBERS else ()
-            return [(each, length) for each in members]
+            return [(each, samples) for each in members]
         is_dataset = hasattr(cls, "__getitem__") and hasattr(cls, "__len__")
         is_plain = cls.__new__ is object.__new__ and not callable(value) and not origins.is_handle(value)
-        if not is_plain or not (is_dataset or origins.is_users_class(cls)):
+        if not is_plain or _rows_in(value) is not None or not (is_dataset or origins.is_users_class(cls)):
             return []
-        found = attributes(value)
+        found, length = attributes(value), len(samples)
         left_out = {name for name, each in found.items() if is_dataset and self._is_derived(value, name, each, length)}
+        if origins.is_from(value, "datasets") and left_out:
+            self._listings.append((value, samples.start))
         if left_out:
             self._left_out[id(value)] = left_out
             self._holders.add(id(value))
         if isinstance(value, ConcatDataset):
             self._holders.add(id(value.datasets))
-            sizes = np.diff(value.cumulative_sizes, prepend=0).tolist()
-            return list(zip(value.datasets, sizes, strict=False))
-        return [(each, length) for name, each in found.items() if name not in left_out]
+            bounds = itertools.pairwise([0, *value.cumulative_sizes])
+            return [(each, samples[start:stop]) for each, (start, stop) in zip(value.datasets, bounds, strict=False)]
+        return [(each, samples) for name, each in found.items() if name not in left_out]
 
     def _is_derived(self, dataset: Any, name: str, value: Any, length: int) -> bool:
         """Whether an attribute is the length, or a collection that decoding does not read, such as class counts."""
@@ -84,7 +89,9 @@ class SampleTables:
             return True
         if origins.is_from(dataset, "datasets") and name in ("_data", "_indices", "_fingerprint", "_info"):
             return length_of(dataset) == length
-        is_read = name in self._code.names or self._code.looks_up_names
+        # Another library's objects may be read by code that we do not follow.
+        is_followed = isinstance(dataset, Dataset) or origins.is_users_class(type(dataset))
+        is_read = name in self._code.names or self._code.looks_up_names or not is_followed
         if isinstance(value, (int, np.integer)) and not isinstance(value, bool) and value == length:
             measuring = getattr(type(dataset).__len__, "__code__", None)
             return not is_read or (measuring is not None and name in bytecode.summarize(measuring).names)
@@ -106,10 +113,15 @@ class SampleTables:
             return type(value)(map(self.trimmed, value))
         return value
 
-    def rows_at(self, positions: list[int]) -> Iterable[tuple[Any, ...]]:
+    def rows_at(self, positions: list[int]) -> list[list[Any]]:
         """For each of these samples, what the tables have for it."""
-        columns = (_rows_at(table, positions) for table in self._tables.values() if _rows_in(table) == self._length)
-        return zip([None] * len(positions), *filter(None, columns), strict=True)
+        rows: dict[int, list[Any]] = {position: [] for position in positions}
+        for table, start in self._listings:
+            listed = range(start, start + len(table))
+            own = [position for position in positions if position in listed]
+            for position, row in zip(own, _rows_at(table, [each - start for each in own]), strict=False):
+                rows[position].append(row)
+        return list(rows.values())
 
 
 def _rows_in(value: Any) -> int | None:
@@ -131,7 +143,7 @@ def _rows_of(table: Any) -> Iterable[Any]:
 def _lists_code(value: Any) -> bool:
     """As a pipeline or a concatenation does, which may have as many members as there are samples by chance."""
     first = next(iter(_rows_of(value)), None)
-    return callable(first) or isinstance(first, torch.utils.data.Dataset)
+    return callable(first) or isinstance(first, Dataset)
 
 
 def _users_classes_in(table: Any) -> set[type]:
@@ -144,9 +156,15 @@ def _users_classes_in(table: Any) -> set[type]:
 
 
 def _rows_at(table: Any, positions: list[int]) -> Sequence[Any]:
-    """Empty for a table that is not indexed by position."""
+    """Empty for a table that has no order."""
+    if origins.is_from(table, "datasets"):
+        table, positions = table.with_format("arrow")[positions], list(range(len(positions)))
+    if origins.is_from(table, "pyarrow"):
+        return list(table.take(positions).to_pylist()) if positions else []
     if origins.is_from(table, "pandas"):
         table, positions = table.take(positions).to_numpy(), list(range(len(positions)))
     if isinstance(table, (np.ndarray, torch.Tensor)) and table.ndim == 1:
         return list(table[positions].tolist())
-    return [table[each] for each in positions] if isinstance(table, (list, tuple, np.ndarray, torch.Tensor)) else []
+    if isinstance(table, dict) and not all(map(table.__contains__, positions)):
+        table = list(table.values())
+    return [] if isinstance(table, (set, frozenset)) else [table[each] for each in positions]
