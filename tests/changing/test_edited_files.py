@@ -636,6 +636,27 @@ def test_a_sample_may_take_only_some_of_its_files_from_a_memo(is_memoized, first
     assert new_run() == [16, 999, 999, 19]
 
 
+def test_a_memo_is_still_followed_once_python_has_specialized_its_code(tmp_path):
+    source = """
+        import worker_cache
+
+        class Pairs:
+            def __init__(self):
+                self.loaded = {}
+            def __getitem__(self, index):
+                for each in (index, index + 1):
+                    if each not in self.loaded:
+                        self.loaded[each] = int(open(f"data/{each}").read())
+                return self.loaded[index]
+
+        data = worker_cache.CachedDataset(Pairs(), "cache", spot_check=False)
+        print([data[index] for index in range(39)][30])
+    """
+    assert python(tmp_path, source).stdout == "30\n"
+    write(30, 999)
+    assert python(tmp_path, source).stdout == "999\n"
+
+
 def test_a_branch_is_not_taken_for_a_memo():
     class Optional(Whole):
         def __init__(self):

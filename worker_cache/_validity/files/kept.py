@@ -15,7 +15,7 @@ from worker_cache._validity.files.keepers import Keeper, keepers_in
 from worker_cache._validity.files.opened import ChangedInUse, Opened
 from worker_cache._validity.files.openers import Openers
 
-#: A place that opens files, as the calls that led there, nearest first. Each is the id of its code and an instruction.
+#: A place that opens files, as the calls that led there, nearest first. Each is the id of its code and a line.
 Site = tuple[tuple[int, int], ...]
 
 #: As many as `functools.lru_cache` keeps by default.

@@ -101,6 +101,7 @@ def _site() -> Site:
     calls = []
     while frame is not None and (code := frame.f_code) is not Noting.during.__code__:
         if not released.is_ours(frame.f_globals.get("__name__")):
-            calls.append((id(code), frame.f_lasti))
+            # By line, because the instruction that makes a call changes once Python has specialized the code.
+            calls.append((id(code), frame.f_lineno))
         frame = frame.f_back
     return tuple(calls)
