@@ -657,6 +657,19 @@ def test_a_memo_is_still_followed_once_python_has_specialized_its_code(tmp_path)
     assert python(tmp_path, source).stdout == "999\n"
 
 
+def test_the_proof_of_a_split_is_not_taken_for_a_memo(photos):
+    class Remembering(torchvision.datasets.ImageFolder):
+        def __getitem__(self, index):
+            self.last = index
+            return self.transform(self.loader(self.samples[self.last][0]))
+
+    root = shutil.copytree(photos, "photos")
+    time.sleep(0.03)
+    run(Remembering(root, T.Compose([T.RandomCrop(8)])))
+    Image.new("RGB", (9, 9)).save("photos/0/02.png")
+    assert run(Remembering(root, T.Compose([T.RandomCrop(8)])))[1] == 1
+
+
 def test_a_branch_is_not_taken_for_a_memo():
     class Optional(Whole):
         def __init__(self):
@@ -775,7 +788,11 @@ class Noisy(Whole):
 def test_a_call_that_only_names_sees_an_edit():
     run(Noisy(), only="load")
     write(17, 999)
-    assert run(Noisy(), only="load") == (edited(), 1)
+    data = CachedDataset(Noisy(), "cache", only="load")
+    assert (list(data[:]), data.stats().misses, data[17]) == (edited(), 1, 999)
+    write(17, 998)
+    data.warm(0, progress=False)
+    assert data[17] == 998
 
 
 def test_a_live_dataset_hits_after_a_copy_and_sees_an_edit_at_once():

@@ -148,11 +148,14 @@ class CacheView:
         return stored
 
     def to_decode(self, indices: Sequence[Any]) -> Sequence[Any]:
-        """Those of the indices that have no entry, or one whose source files have changed."""
+        """Those of the indices that may have no entry, or one whose source files have changed."""
+        self.cache.compare_files_anew()
+        if self.live is not None or self.source.files is not None:  # only reading them can tell
+            self.cache.have_records_checked_again()
+            return indices
         missing = self.missing(indices, self.cache.contents())
         if len(missing) == len(indices):
             return missing
-        self.cache.compare_files_anew()
         outdated = []
         for start in range(0, len(indices), _INDICES_AT_ONCE):
             some = indices[start : start + _INDICES_AT_ONCE]

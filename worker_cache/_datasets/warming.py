@@ -91,7 +91,7 @@ def _warm(
         cache.require_writable("warm")
     if not len(wanted):
         return {}
-    view.keyed(wanted[:1])
+    view.keyed(wanted[:1])  # here, and not in a worker, an index with no key sends the dataset live
     view = prove(view, setup, wanted)
     for index in bad_samples.spread(wanted) if fill_options.skips_errors else ():
         view = prove(view, setup, [index])
@@ -104,7 +104,7 @@ def _warm(
     batch_size = fill_options.batch_size or view.source.batch_size
     if not setup.count and view.live is None and (fill_options.batch_size or options.decode_batch):
         cache.keep_checks_in_this_process()
-    todo = wanted if view.source.files is not None else view.to_decode(wanted)
+    todo = view.to_decode(wanted)
     # One bar for each machine: every rank walks all of the missing samples, whoever decodes them.
     quiet = not progress or not processes.is_first_on_its_node()
     pace = 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10  # a log file keeps every refresh

@@ -75,10 +75,9 @@ class Sources:
 
     def unknown_in(self, packed: bytes) -> tuple[list[bytes], list[bytes]]:
         """The parts of a new list that the run has not found unchanged, and the files that they stand for."""
-        items = source_files.split(packed)
-        if len(items) == 1:
-            return items, self._expanded(items)
-        items = [each for each in items if each not in self.compared]
+        if source_files.is_one_file(packed):
+            return [packed], [packed]
+        items = [each for each in source_files.split(packed) if each not in self.compared]
         return [packed, *items], self._expanded(items)
 
 

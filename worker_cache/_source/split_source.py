@@ -129,13 +129,14 @@ class SplitSource(DatasetSource):
         with shared.checking(12 * cache.decoder.patience()):
             if shared.facts.is_split is not None:
                 return
-            # Stored samples have passed a proof, and their source data may be absent.
-            is_known = not cache.options.spot_check and cache.contents().entries > 0
             attempt = functools.partial(self._try_samples, cache, list(arguments))
             # The steps are the unsplit dataset's too, which must take what they write for its own work.
             watch = (self if self.unsplit is None else self.unsplit.source).watch
-            is_split, objection = (None, None) if is_known else listening.aside(watch.decoding, attempt)[0]
-            if is_split is None and (is_known or cache.contents().entries > 0):
+            is_split, objection = None, None
+            if cache.options.spot_check or not cache.contents().entries:
+                is_split, objection = listening.aside(watch.decoding, attempt)[0]
+            # Stored samples have passed a proof, and their source data may be absent.
+            if is_split is None and cache.contents().entries:
                 is_split = True
             with shared.editing() as facts:
                 facts.is_split = is_split

@@ -73,9 +73,8 @@ class Planner:
         if (pass_id, state[:2]) in self._shared.facts.trusted_recordings or not options.spot_check:
             return Plan(pass_id)
         # A recording outlives its sources, and cannot be compared without them.
-        if any(
-            file.is_gone() for each in endings if each for file in (sources.files_in(each.sources) or ())[:_FIRST_FILES]
-        ):
+        lists = (sources.files_in(each.sources) or [] for each in endings if each)
+        if any(file.is_gone() for files in lists for file in files[:_FIRST_FILES]):
             note_agreement(self._shared, pass_id, state)
             return Plan(pass_id)
         if self._cache.decoder.checks_left() < CHECKS:

@@ -63,6 +63,13 @@ def unpacked(item: bytes) -> SourceFile:
     return SourceFile(item[_HEAD.size :], *_HEAD.unpack_from(item)[:-1])
 
 
+def is_one_file(packed: bytes) -> bool:
+    if len(packed) <= _HEAD.size:
+        return False
+    size, _, _, length = _HEAD.unpack_from(packed)
+    return bool(size != LIST and _HEAD.size + length == len(packed))
+
+
 def is_list(item: bytes) -> bool:
     return item.startswith(_START_OF_A_LIST)
 

@@ -24,7 +24,7 @@ _BUCKET = _SLOTS_IN_A_BUCKET * _NAMED_SLOT.size
 _FIRST_LEVEL = 16
 _LEVELS = 24
 #: Fewer keys than this are quicker to look for one by one.
-_FEW_KEYS = 4
+_FEW_KEYS = 8
 _SCAN = 1 << 16
 
 

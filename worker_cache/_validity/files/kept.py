@@ -75,11 +75,11 @@ class DatasetFiles:
 
     def remember(self, opened: list[tuple[Site, Opened]]) -> None:
         """Call this after each decode, with the calls that led to each file."""
-        by_site = collections.defaultdict(list)
+        by_site: dict[Site, dict[bytes, Opened]] = collections.defaultdict(dict)
         for calls, file in opened:
-            by_site[self._site_of(calls)].append(file)
+            by_site[self._site_of(calls)][file.path] = file
         for site, history in self._sites():
-            history.add(by_site[site])
+            history.add(list(by_site[site].values()))
 
     def _site_of(self, calls: Site) -> Site:
         """It ends at the nearest keeper, because all of that one's callers share what it keeps."""

@@ -149,7 +149,9 @@ def _install_audit_hook() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and _listeners:
+    if not _listeners:
+        return
+    if event == "open":
         file, mode, flags = arguments
         caller = sys._getframe().f_back
         is_our_own = mode is None and caller is not None and released.is_ours(caller.f_globals.get("__name__"))
@@ -158,7 +160,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     elif event == "import" and arguments[1] is None:  # otherwise a native module is being loaded from that file
         for listener in present() or ():
             listener.on_import(arguments[0])
-    elif event == "sqlite3.connect" and _listeners:
+    elif event == "sqlite3.connect":
         (database,) = arguments
         is_uri = isinstance(database, str) and database.startswith("file:")
         tell(database.removeprefix("file:").partition("?")[0] if is_uri else database, Use.UPDATING)
