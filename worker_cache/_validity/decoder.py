@@ -73,8 +73,10 @@ class Decoder:
         """The user's code and nothing else. Its errors pass through."""
         return self._timed(source, source.decode, argument)[0]
 
-    def _timed(self, source: Source, decode: Callable[[Any], T], argument: Any) -> tuple[T, State | None, Noting]:
-        start, files = time.monotonic(), Noting(source.watch.files)
+    def _timed(
+        self, source: Source, decode: Callable[[Any], T], argument: Any, *, may_be_stored: bool = False
+    ) -> tuple[T, State | None, Noting]:
+        start, files = time.monotonic(), Noting(source.watch.files, may_be_stored=may_be_stored)
         try:
             result, state = source.watch.decoding(files.during, decode, argument)
             files.pass_on()
@@ -86,10 +88,10 @@ class Decoder:
                 with self._shared.editing() as facts:
                     facts.slowest_decode = max(facts.slowest_decode, seconds)
 
-    def _observed(self, source: Source, argument: Any) -> Fresh:
+    def _observed(self, source: Source, argument: Any, *, may_be_stored: bool = False) -> Fresh:
         draws = Draws(source.watch)
         decode = functools.partial(draws.during, source.decode_observed)
-        (sample, objection), state, files = self._timed(source, decode, argument)
+        (sample, objection), state, files = self._timed(source, decode, argument, may_be_stored=may_be_stored)
         return Fresh(sample, state, objection, files, draws)
 
     def patience(self) -> float:
@@ -102,10 +104,10 @@ class Decoder:
     def miss(self, source: Source, argument: Any, state: State | None) -> tuple[Fresh, bool]:
         """Decode a sample. Returns it, and whether it may be stored in the folder of `state`. Raises GoesLive."""
         if self._has_gone_uncached(source) or not source.may_draw:
-            sample, state, files = self._timed(source, source.decode, argument)
+            sample, state, files = self._timed(source, source.decode, argument, may_be_stored=True)
             return Fresh(sample, state, None, files), not source.may_draw
         start = time.monotonic()
-        fresh = self._observed(source, argument)
+        fresh = self._observed(source, argument, may_be_stored=state is not None)
         is_quick = time.monotonic() - start < _TOO_SLOW_TO_REPEAT
         assert fresh.draws is not None
         if fresh.objection is not None:
@@ -162,7 +164,8 @@ class Decoder:
         """Decode a batch. The result is empty if its samples have to be decoded singly. Raises GoesLive."""
         self._has_gone_uncached(source)
         is_first, draws = self._shared.facts.batches_agree is None, Draws(source.watch)
-        samples, state, files = self._timed(source, functools.partial(draws.during, source.decode_many), arguments)
+        decode = functools.partial(draws.during, source.decode_many)
+        samples, state, files = self._timed(source, decode, arguments, may_be_stored=True)
         batch = [Fresh(sample, state, None, files, draws) for sample in samples or ()]
         if draws.drew and not self._location.serves_frozen_draws():
             draws.undo()  # single decodes will show which samples draw

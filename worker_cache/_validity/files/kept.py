@@ -21,6 +21,7 @@ Site = tuple[tuple[int, int], ...]
 #: As many as `functools.lru_cache` keeps by default.
 _FILES_FOR_EACH_SITE = 128
 _MOST_SITES = 256
+_DECODES_TO_TELL = 16
 
 
 @dataclasses.dataclass
@@ -56,6 +57,7 @@ class DatasetFiles:
         self._has_checked_handles = False
         self._keepers: dict[int, Keeper] = {}
         self._writes_state = False
+        self._decodes = 0
         self._own_sites: dict[Site, _History] = {}
 
     def follow(self, code: ReachedCode, held: Iterable[str], memoized: Iterable[Any], *, writes_state: bool) -> None:
@@ -70,11 +72,17 @@ class DatasetFiles:
                 _global_sites.pop(number, None)
             self._keepers[number] = keeper
 
+    @property
+    def keeps_nothing(self) -> bool:
+        """Whether neither its code nor its decodes so far show a way to keep what it has read."""
+        return self._decodes >= _DECODES_TO_TELL and not self._keepers and not self._writes_state
+
     def hooks(self) -> Hooks:
         return self._openers.hooks_for(self._root(), self._code)
 
     def remember(self, opened: list[tuple[Site, Opened]]) -> None:
         """Call this after each decode, with the calls that led to each file."""
+        self._decodes += 1
         by_site: dict[Site, dict[bytes, Opened]] = collections.defaultdict(dict)
         for calls, file in opened:
             by_site[self._site_of(calls)][file.path] = file

@@ -28,8 +28,8 @@ class Noted(NamedTuple):
 class Noting:
     """The files of one decode. They are read for their digests only if its sample is to be stored."""
 
-    def __init__(self, dataset: DatasetFiles) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: DatasetFiles, *, may_be_stored: bool = True) -> None:
+        self._dataset, self._may_be_stored = dataset, may_be_stored
         self._started_ns = time.time_ns()
         self._opened: dict[bytes, Opened] = {}
         self._written: set[bytes] = set()
@@ -38,6 +38,8 @@ class Noting:
         self._sites: list[tuple[Site, bytes]] = []
 
     def during(self, function: Callable[..., T], *arguments: Any) -> T:
+        if not self._may_be_stored and self._dataset.keeps_nothing and not listening.audience():
+            return function(*arguments)  # nobody could have a use for its files
         outer = listening.present()
         try:
             with self._dataset.hooks():
