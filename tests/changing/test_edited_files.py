@@ -723,6 +723,16 @@ def test_warm_decodes_what_has_changed(workers, backend, tally):
     assert (tally.take(), list(data[:]), data.stats().misses) == ([17], edited(), 0)
 
 
+@pytest.mark.parametrize("byte", [7, 15], ids=["offset", "length"])
+def test_warm_gets_past_a_damaged_slot(byte):
+    with filled(Made(read, COUNT), "cache") as data:
+        flip(data.path / "index", 16 * 3 + byte, bit=7)
+    write(17, 999)
+    with cache_warnings():
+        data = filled(Made(read, COUNT), "cache")
+    assert (list(data[:]), data.stats().misses) == (edited(), 0)
+
+
 class Batched(Whole):
     def __getitem__(self, index):
         return self.__getitems__([index])[0]

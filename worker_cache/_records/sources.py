@@ -115,7 +115,9 @@ def _comparisons() -> Waiting[bytes, bool]:
 
 def stored_with(store: Store, keys: Sequence[Key]) -> list[bytes]:
     """The sources of these entries, with no checksum, and without reading the rest. Raises what the store raises."""
-    extents = [extent or (0, 0) for extent in store.locate(keys)]
+    located, size = store.locate(keys), store.data.size()
+    # After damage, an extent may lie anywhere.
+    extents = [extent if extent and sum(extent) <= size else (0, 0) for extent in located]
     ranges = [(offset + max(length - _USUAL_ENDING, 0), min(length, _USUAL_ENDING)) for offset, length in extents]
     for each in ranges:
         store.data.will_need(*each)  # so that a cold disk is asked for many at once
