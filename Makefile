@@ -39,6 +39,8 @@ bench:
 bench-recipes: .venv-bench/ready
 	.venv-bench/bin/pip install --no-deps -r benchmarks/recipes/requirements.txt
 	.venv-bench/bin/python -m benchmarks.recipes --chart build/warm-epoch.png
+	.venv-bench/bin/python -m benchmarks.recipes.augmented
+	.venv-bench/bin/python -m benchmarks.recipes.compiling
 	.venv-bench/bin/python -m benchmarks.recipes.partly_stored
 	.venv-bench/bin/python -m benchmarks.recipes.kernel_share
 	.venv-bench/bin/python -m benchmarks.recipes.learning

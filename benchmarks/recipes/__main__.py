@@ -30,7 +30,7 @@ class InRam(Dataset[tuple[torch.Tensor, int]]):
         decoded = map(dataset.__getitem__, range(len(dataset)))
         self.samples = [(v2.functional.pil_to_tensor(image), label) for image, label in decoded]
         floats = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
-        self.transform = v2.Compose([*workload.first_steps(v2), *floats, *workload.last_steps(v2)])
+        self.transform = v2.Compose([*workload.first_steps(v2), *floats])
 
     def __len__(self) -> int:
         return len(self.samples)

@@ -12,20 +12,20 @@ from unittest import mock
 from benchmarks.photos import cut_like_imagenet
 from benchmarks.recipes import epochs
 from benchmarks.recipes.workloads import JPEGS, WORKLOADS
-from worker_cache._batching.fused import segments
+from worker_cache._batching.fused import programs
 
 
 def share_outside(epoch: epochs.Epoch) -> float:
-    draw, render = segments.compiled()
+    draw, render = programs.entry_points()
     inside = []
 
-    def timed(*arguments: Any) -> bool:
+    def timed(*arguments: Any) -> int:
         start = time.thread_time()
         result = render(*arguments)
         inside.append(time.thread_time() - start)
         return result
 
-    with mock.patch.object(segments, "compiled", lambda: (draw, timed)):
+    with mock.patch.object(programs, "entry_points", lambda: (draw, timed)):
         start = time.process_time()
         epoch()
         return 1 - sum(inside) / (time.process_time() - start)

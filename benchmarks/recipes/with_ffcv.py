@@ -20,6 +20,13 @@ FIRST_STEPS = {
         transforms.RandomHorizontalFlip(),
     ],
     "validation": lambda: [decoders.CenterCropRGBImageDecoder((224, 224), 224 / 256)],
+    "jitter": lambda: [
+        *FIRST_STEPS["imagenet"](),
+        transforms.RandomBrightness(0.4, p=1),
+        transforms.RandomContrast(0.4, p=1),
+        transforms.RandomSaturation(0.4, p=1),
+        transforms.Cutout(64),
+    ],
     "already cropped": lambda: [decoders.SimpleRGBImageDecoder()],
 }
 

@@ -40,8 +40,6 @@ class Workload:
     batch_size: int
     #: Given `transforms` or `transforms.v2`, the steps before the conversion to floats.
     first_steps: Callable[[ModuleType], list[Any]]
-    #: The same for the steps after normalising.
-    last_steps: Callable[[ModuleType], list[Any]] = lambda library: []
     reads_jpegs: bool = True
 
     def dataset(self, jpegs: Path, transform: Callable[[Any], Any] | None) -> Any:
@@ -50,7 +48,7 @@ class Workload:
     def with_steps(self, jpegs: Path) -> Any:
         """The dataset with the whole recipe, as v1 spells it."""
         floats = [v1.ToTensor(), v1.Normalize(MEAN, STD)]
-        return self.dataset(jpegs, v1.Compose([*self.first_steps(v1), *floats, *self.last_steps(v1)]))
+        return self.dataset(jpegs, v1.Compose([*self.first_steps(v1), *floats]))
 
 
 WORKLOADS = {
@@ -59,10 +57,4 @@ WORKLOADS = {
         "CIFAR recipe", 256, lambda t: [t.RandomCrop(32, padding=4), t.RandomHorizontalFlip()], reads_jpegs=False
     ),
     "validation": Workload("Validation recipe", 64, lambda t: [t.Resize(256), t.CenterCrop(224)]),
-    "trivial": Workload(
-        "ImageNet recipe with TrivialAugmentWide and RandomErasing",
-        64,
-        lambda t: [t.RandomResizedCrop(224), t.RandomHorizontalFlip(), t.TrivialAugmentWide()],
-        lambda t: [t.RandomErasing(0.1)],
-    ),
 }

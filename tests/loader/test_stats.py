@@ -37,10 +37,10 @@ CROP = v2.RandomCrop(8, padding=2)
         (lambda: filled(Images(), transform=identity), {"num_workers": 0}, "inline", "transform= runs identity", "GPU"),
         (lambda: filled(Images(), transform=CROP), {}, "workers", "RandomCrop", "fuse=True"),
         (
-            lambda: filled(Images(), transform=v2.Compose([CROP, v2.RandAugment()]), fuse=True),
+            lambda: filled(Images(), transform=v2.Compose([CROP, v2.ElasticTransform(sigma=1)]), fuse=True),
             {},
             "workers",
-            "runs RandAugment",
+            "runs ElasticTransform",
             "GPU",
         ),
         (lambda: CachedDataset(Images()), {}, "workers", "not every sample is in the cache", "next epoch"),

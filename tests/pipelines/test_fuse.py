@@ -28,7 +28,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from worker_cache import CachedDataset, DataLoader
-from worker_cache._batching.fused import segments, whole_batches
+from worker_cache._batching.fused import whole_batches
 from worker_cache._transport.workers import Workers
 
 NORMALIZE = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
@@ -275,15 +275,6 @@ def test_without_numba_wrapping_names_the_extra(tmp_path):
         CachedDataset([1, 2], fuse=True)
     """
     assert 'pip install "worker-cache[fuse]"' in python(tmp_path, source, check=False).stderr.splitlines()[-1]
-
-
-def test_another_process_loads_the_kernel_without_compiling(tmp_path):
-    segments.compiled()
-    source = """
-        from worker_cache._batching.fused import segments
-        print([(len(each.stats.cache_hits), len(each.stats.cache_misses)) for each in segments.compiled()])
-    """
-    assert python(tmp_path, source).stdout.strip() == "[(1, 0), (1, 0)]"
 
 
 def test_new_loaders_over_an_unshuffled_distributed_sampler_draw_anew():

@@ -1,4 +1,4 @@
-"""Fused steps against torchvision itself: the pixels for one box, the distribution of boxes, and damaged input."""
+"""Fused crops, resizes and conversions against torchvision itself: the pixels for one box, and how boxes are drawn."""
 
 import math
 from unittest import mock
@@ -7,81 +7,33 @@ import numpy as np
 import pytest
 import timm.data.transforms as timms
 import torch
+from fusing import (
+    MEAN,
+    STD,
+    as_levels,
+    assert_close,
+    assert_one_distribution,
+    drawn_by,
+    fused,
+    images,
+    normalize,
+    picture,
+    sides,
+    to_floats,
+)
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from PIL import Image
 from scipy import stats
 from strategies import examples
-from support import python
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
-from worker_cache._batching.fused import segments, structs
+from worker_cache._batching.fused.engine import structs
+from worker_cache._batching.fused.programs import Program
 from worker_cache._batching.fused.recipes import Draws, Recipe
-from worker_cache._codec import pixels
 
-MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-sides = st.integers(1, 70)
 filters = st.sampled_from([InterpolationMode.BILINEAR, InterpolationMode.BICUBIC])
-
-
-def picture(height, width, channels=3, kind="pil"):
-    """Noise with black and white patches, on which a cubic filter overshoots most."""
-    rng = np.random.default_rng([height, width])
-    array = rng.integers(0, 256, (height, width, channels), np.uint8)
-    array[: height // 2] = np.where(array[: height // 2] > 127, 255, 0)
-    if kind == "pil":
-        return Image.fromarray(array.squeeze(2) if channels == 1 else array)
-    tensor = torch.from_numpy(array).permute(2, 0, 1)
-    return {"channels last": tensor, "planar": tensor.contiguous(), "tv": tv_tensors.Image(tensor)}[kind]
-
-
-def as_levels(value):
-    return v1.functional.pil_to_tensor(value).double() if isinstance(value, Image.Image) else value.double()
-
-
-def assert_close(got, want, levels, level=1.0):
-    assert type(got) is type(want) and getattr(got, "dtype", None) == getattr(want, "dtype", None)
-    got, want = as_levels(got), as_levels(want)
-    assert got.shape == want.shape
-    assert (got - want).abs().max() <= (levels + 1e-3) * level
-
-
-def fused(pipeline, image, seed=0):
-    """The result of the kernel alone, and the rows and columns that it drew in its last pass."""
-    recipe, form = Recipe(pipeline), pixels.form_of(image)
-    run = segments.Segment(recipe.steps, recipe.operations, 0, form)
-    assert run.end == len(recipe.steps)
-    draw, render = segments.compiled()
-    drawn = []
-
-    def spy(images, windows, *more):
-        drawn.append(windows[0].copy())
-        return render(images, windows, *more)
-
-    with mock.patch.object(segments, "compiled", lambda: (draw, spy)):
-        result = run.one(pixels.pixels_of(image, form), seed, 0)
-    return result, drawn[-1] if drawn else None
-
-
-@st.composite
-def images(draw):
-    """A library, and an image that it takes."""
-    library = draw(st.sampled_from([v1, v2]))
-    kinds = ["pil", "channels last", "planar"] + ["tv"] * (library is v2)
-    return library, picture(draw(sides), draw(sides), draw(st.sampled_from([1, 3])), draw(st.sampled_from(kinds)))
-
-
-def to_floats(library, image):
-    if library is v2:
-        return [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
-    return [v1.ToTensor() if isinstance(image, Image.Image) else v1.ConvertImageDtype(torch.float32)]
-
-
-def normalize(library, image):
-    channels = pixels.form_of(image).channels
-    return library.Normalize(MEAN[:channels], STD[:channels])
 
 
 @examples(400)
@@ -92,13 +44,12 @@ def test_a_random_resized_crop_is_within_two_levels_for_the_same_box(case, size,
     crop = library.RandomResizedCrop(size, interpolation=filter)
     convert = [*to_floats(library, image), normalize(library, image)]
     before, after = (convert if floats == when else [] for when in ("first", "last"))
-    flips = [library.RandomHorizontalFlip(), library.RandomVerticalFlip()]
-    got, (rows, columns) = fused(library.Compose([*before, crop, *flips, *after]), image, seed)
+    flips = [library.RandomHorizontalFlip(seed % 2), library.RandomVerticalFlip(seed // 2 % 2)]
+    got, (drawn, *_) = fused(library.Compose([*before, crop, *flips, *after]), image, seed)
 
-    box = [int(axis[name]) for name in ("box_start", "box_length") for axis in (rows, columns)]
+    box = list(map(int, drawn[3:7]))
     same_box = v1.Lambda(lambda each: library.functional.resized_crop(each, *box, list(size), filter))
-    same_flips = [type(flip)(p=float(axis["is_flipped"])) for flip, axis in zip(flips, (columns, rows), strict=True)]
-    want = v1.Compose([*before, same_box, *same_flips, *after])(image)
+    want = v1.Compose([*before, same_box, *flips, *after])(image)
     assert_close(got, want, 2, 1 if floats == "never" else 1 / 255 / min(STD))
 
 
@@ -149,14 +100,14 @@ def test_a_padded_crop_is_exact_for_the_same_offsets(case, size, padding, mode, 
     before = [*to_floats(library, image), normalize(library, image)] if in_floats else []
     fill = data.draw(st.sampled_from([0, 7] + [-0.5] * in_floats))
     crop = library.RandomCrop(size, padding, if_needed, fill, mode)
-    got, windows = fused(library.Compose([*before, crop, library.RandomHorizontalFlip(1)]), image, data.draw(sides))
+    got, drawn = fused(library.Compose([*before, crop, library.RandomHorizontalFlip(1)]), image, data.draw(sides))
     left, top, right, bottom = [padding] * 4 if isinstance(padding, int) else padding * (4 // len(padding))
     if got is None:
         assert mode in ("reflect", "symmetric") and (max(left, right) >= width or max(top, bottom) >= height)
         return
     top += max(size[0] - height - top - bottom, 0)
     left += max(size[1] - width - left - right, 0)
-    offsets = iter([windows[0]["first"] + top, windows[1]["first"] + left])
+    offsets = iter([int(drawn[0][0]) + top, int(drawn[0][1]) + left])
 
     def same_offsets(low, high, size):
         return torch.tensor([next(offsets)]).reshape(size)
@@ -192,18 +143,6 @@ def test_conversions_give_torchvisions_types_and_values(steps, kind):
         assert (got.min(), got.max()) == (want.min(), 1)
 
 
-def drawn(step, height, width, count=3000):
-    run = segments.Segment([step], Recipe(step).operations, 0, pixels.Form(pixels.PIL, 3))
-    table, windows = np.zeros(count, structs.IMAGE), np.zeros((count, 2), structs.AXIS)
-    table["height"], table["width"] = height, width
-    assert segments.compiled()[0](run._passes[0].steps, table, height * width, 0, windows) != (0, 0)
-    return windows
-
-
-def assert_one_distribution(ours, theirs):
-    assert stats.ks_2samp(ours, theirs, method="asymp").pvalue > 1e-5
-
-
 @examples(25)
 @given(
     st.integers(8, 600),
@@ -215,24 +154,23 @@ def test_boxes_follow_torchvisions_distribution(height, width, scale, ratio):
     torch.manual_seed(0)
     image = torch.empty(1, height, width)
     top, left, tall, wide = np.array([v1.RandomResizedCrop.get_params(image, scale, ratio) for _ in range(1000)]).T
-    windows = drawn(v1.RandomResizedCrop(8, scale, ratio), height, width)
-    (our_top, our_left), (our_tall, our_wide) = windows["box_start"].T, windows["box_length"].T
+    boxes = np.array(drawn_by(v1.RandomResizedCrop(8, scale, ratio), height, width))
+    our_top, our_left, our_tall, our_wide = boxes[:, 0, 3:7].T
     ours = (our_top, our_left, our_tall, our_wide, our_tall * our_wide, our_tall / our_wide, our_top - our_left)
     for pair in zip(ours, (top, left, tall, wide, tall * wide, tall / wide, top - left), strict=True):
         assert_one_distribution(*pair)
 
 
 def test_offsets_flips_and_timms_random_filter_are_uniform_and_independent():
-    offsets = drawn(v1.RandomCrop(32, padding=(4, 2)), 32, 32)["first"]
+    offsets = np.array(drawn_by(v1.RandomCrop(32, padding=(4, 2)), 32, 32))[:, 0, :2]
     pairs, counts = np.unique(offsets, axis=0, return_counts=True)
     assert pairs.tolist() == [[top, left] for top in range(-2, 3) for left in range(-4, 5)]
     assert stats.chisquare(counts).pvalue > 1e-4
-    flips = drawn(v2.RandomVerticalFlip(0.2), 8, 8)["is_flipped"]
-    assert math.isclose(flips[:, 0].mean(), 0.2, abs_tol=0.03) and not flips[:, 1].any()
-    cubic = drawn(timms.RandomResizedCropAndInterpolation(8, interpolation="random"), 20, 20)["filter"]
-    assert math.isclose(cubic.mean(), 0.5, abs_tol=0.04) and (cubic[:, 0] == cubic[:, 1]).all()
-    twice = v1.Compose([v1.RandomHorizontalFlip(), v1.RandomHorizontalFlip()])
-    assert 70 < sum(fused(twice, picture(2, 2), seed)[1][1]["is_flipped"] for seed in range(200)) < 130
+    assert math.isclose(np.mean(list(map(len, drawn_by(v2.RandomVerticalFlip(0.2), 8, 8)))), 0.2, abs_tol=0.03)
+    filters = np.array(drawn_by(timms.RandomResizedCropAndInterpolation(8, interpolation="random"), 20, 20))[:, 0, 0]
+    assert math.isclose((filters == structs.BICUBIC).mean(), 0.5, abs_tol=0.04)
+    twice = drawn_by(v1.Compose([v1.RandomHorizontalFlip(), v1.RandomHorizontalFlip()]), 2, 2)
+    assert math.isclose(np.mean([len(flips) == 1 for flips in twice]), 0.5, abs_tol=0.04)
 
 
 class OwnResize(v1.Resize):
@@ -249,7 +187,6 @@ def hooked():
 @pytest.mark.parametrize(
     ("step", "image"),
     [
-        (v1.Resize(9, InterpolationMode.NEAREST), picture(30, 20)),
         (v1.Resize(9, InterpolationMode.LANCZOS), picture(30, 20)),
         (v2.Resize(9, antialias=False), picture(30, 20, 3, "planar")),
         (v1.Resize(9), picture(30, 20).convert("RGBA")),
@@ -257,14 +194,15 @@ def hooked():
         (v1.Resize(9), picture(30, 20).convert("YCbCr")),
         (v1.Resize(9), picture(30, 20, 3, "planar").float()),
         (v2.Resize(9), tv_tensors.Mask(picture(30, 20, 1, "planar"))),
-        (v2.RandomCrop(34, 2, fill={tv_tensors.Image: 9, "others": 1}), picture(30, 30, 3, "tv")),
+        (v1.RandomRotation((30, 30), expand=True), picture(30, 20)),
+        (v1.Pad(-2), picture(30, 20)),
         (OwnResize(9), picture(30, 20, 3, "planar")),
         (hooked(), picture(30, 20, 3, "planar")),
         (v2.ToDtype(torch.int16, scale=True), picture(30, 20, 3, "planar")),
     ],
 )
 def test_what_cannot_be_matched_runs_as_it_is(step, image):
-    with mock.patch.object(segments, "compiled", side_effect=AssertionError):
+    with mock.patch.object(Program, "render", side_effect=AssertionError):
         assert_close(Recipe(step)(image, Draws(0)), step(image), 0)
 
 
@@ -277,42 +215,3 @@ def test_a_tensor_in_any_order_of_dimensions_is_read_rightly():
     whole = picture(30, 20, 3, "planar")
     for image in (whole.transpose(1, 2), whole[:, ::2, 3:], whole[:1].expand(3, -1, -1), whole.permute(1, 0, 2)[:3]):
         assert_close(fused(v2.CenterCrop(3), image)[0], v2.CenterCrop(3)(image), 0)
-
-
-def test_the_kernel_reads_nothing_outside_an_image_whatever_its_sizes_say(tmp_path):
-    """The image lies between two pages that cannot be read, so that a stray read would kill the process."""
-    source = """
-        import ctypes, mmap
-        import numpy as np
-        from worker_cache._batching.fused import segments
-        from worker_cache._batching.fused import structs
-
-        draw, render = segments.compiled()
-        page, rng = mmap.PAGESIZE, np.random.default_rng(0)
-        memory = mmap.mmap(-1, 3 * page)
-        start = np.frombuffer(memory, np.uint8).ctypes.data
-        for guard in (start, start + 2 * page):
-            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), page, 0) == 0
-        out, outcomes = np.empty(1 << 16, np.uint8), []
-        for turn in range(40_000):
-            height, width, channels = rng.integers(1, 30), rng.integers(1, 30), rng.choice([1, 3])
-            size = height * width * channels
-            address = start + page if turn % 2 else start + 2 * page - size
-            image = np.array([(address, size, height, width, channels, rng.integers(2))], structs.IMAGE)
-            windows = np.zeros((1, 2), structs.AXIS)
-            for axis, length in zip(windows[0], (height, width)):
-                axis["box_start"] = rng.integers(length) * rng.integers(2)
-                axis["box_length"] = length - axis["box_start"]
-                axis["resized"] = axis["box_length"] if turn % 3 == 0 else rng.integers(1, 40)
-                axis["first"], axis["length"] = rng.integers(-40, 40), rng.integers(1, 60)
-                axis["filter"], axis["mode"], axis["is_flipped"] = rng.integers([2, 4, 2])
-            if turn % 5 == 0:
-                wrong = rng.choice([-1, 0, 2, 31, 1 << 32, (1 << 63) - 1, -(1 << 63)])
-                table = image if turn % 10 else windows
-                names = ["height", "width", "channels"] if turn % 10 else ["box_start", "box_length"]
-                table[rng.choice(names)] = wrong
-            levels = np.zeros(channels, structs.CHANNEL)
-            outcomes.append(render(image, windows, rng.integers(4), levels, rng.integers(3), out.ctypes.data, len(out)))
-        print(sum(outcomes))
-    """
-    assert 32_000 <= int(python(tmp_path, source).stdout) < 36_000

@@ -23,6 +23,7 @@ from worker_cache._errors import CacheError
 from worker_cache._records.disk.record import Record
 from worker_cache._records.found import BatchBodies
 from worker_cache._source import placeholders
+from worker_cache._source.plans import unpack_plan
 from worker_cache._source.split import Stored
 from worker_cache._torch import loaders
 
@@ -72,11 +73,11 @@ class ColumnCollator:
         if fusion is None:
             return batch
         images = [find(bodies) for find in way.images]
-        rendered = whole_batches.render(fusion, way.targets, images, len(bodies), seed, allocate)
-        if rendered is None:
-            return None
-        for target, results in zip(way.targets, rendered, strict=True):
-            batch = placeholders.put_in(batch, target.path, results.stacked())
+        for (path, call, _), field in zip(way.targets, images, strict=True):
+            results = None if field is None else call.render(fusion, field, len(bodies), seed, allocate)
+            if results is None:
+                return None
+            batch = placeholders.put_in(batch, path, results.stacked())
         return batch
 
     def small_samples(self, records: BatchBodies) -> list[Any] | None:
@@ -133,7 +134,8 @@ class ColumnCollator:
     def _fused_columns(self, example: Record, fusion: Fusion) -> _Columns | None:
         body, plan_for = memoryview(bytearray(example.body())), fusion.plan_for
         parts = whole_batches.taken_apart(fusion, deserialize(example.layout, body, plan_for=plan_for))
-        if parts is None or plan_for is None:
+        targets = None if parts is None else parts.targets()
+        if parts is None or targets is None or plan_for is None or any(call.scene.annotations for call in parts.calls):
             return None
         plan = plan_for(example.layout)
         if fusion.split is None:
@@ -142,13 +144,16 @@ class ColumnCollator:
                 [node for node in pixels.root_and_fields(plan.root) if id(node) in plan.images],
             )
         else:
+            firsts = unpack_plan(parts.split_plan or b"").calls_that_hold_the_inputs()
+            if firsts is None or any(call.scene.image for call in parts.calls):
+                return None
             rest = Stored(*plan.root[1]).sample
-            image_nodes = [inputs_of_calls(plan.root)[target.input] for target in parts.targets]
+            image_nodes = [inputs_of_calls(plan.root)[firsts[target.call.number]][0] for target in targets]
         collate = columns.collator(plan, rest, plan.images, self._as_worker)
-        if collate is None or not _agrees(collate, body, parts.rest):
+        if collate is None or not _agrees(collate, body, parts.with_holes()):
             return None
         images = tuple(plan.images[id(node)].columns for node in image_nodes)
-        return _Columns(plan.size, collate, parts.targets, images, parts.split_plan)
+        return _Columns(plan.size, collate, targets, images, parts.split_plan)
 
 
 def _remember(memo: dict[object, T], key: object, value: T) -> T:

@@ -48,6 +48,8 @@ class Made(NamedTuple):
     batch: Any
     rows: Rows
     users_work: UsersWork | None = None
+    #: The known step, if any, that could not be fused on these images.
+    left_out: str = ""
 
 
 class BatchMaker:
@@ -110,7 +112,7 @@ class BatchMaker:
 
         def build_one(found: Found, task: Task) -> Made:
             made = None if found.missing else self._in_one_piece(found, self._views[0].fusion, task.seed or 0, allocate)
-            return made or Made(None, found.rows, UsersWork.DECODING if found.missing else UsersWork.SINGLE_SAMPLES)
+            return made or self._with_users_work(None, found.rows, has_misses=bool(found.missing))
 
         def build(found: Found) -> list[Made]:
             if len(tasks) == 1:
@@ -202,7 +204,13 @@ class BatchMaker:
 
     def _collated(self, samples: list[Any], found: Found, allocate: Allocate) -> Made:
         batch = samples if self._collate_fn is None else stacking.collate(self._collate_fn, samples, allocate)
-        return Made(batch, found.rows, UsersWork.DECODING if found.samples else UsersWork.SINGLE_SAMPLES)
+        return self._with_users_work(batch, found.rows, has_misses=bool(found.samples))
+
+    def _with_users_work(self, batch: Any, rows: Rows, *, has_misses: bool) -> Made:
+        if has_misses:
+            return Made(batch, rows, UsersWork.DECODING)
+        fusion = self._views[0].fusion
+        return Made(batch, rows, UsersWork.SINGLE_SAMPLES, "" if fusion is None else fusion.left_out())
 
 
 def _joined(batches: list[Sequence[Any] | Numbers]) -> Sequence[Any] | Numbers:

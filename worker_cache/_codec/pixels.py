@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,9 +69,18 @@ def built(value: Any) -> Any:
     return value.build() if type(value) is Pixels else value
 
 
+def info_of(image: Any) -> Any:
+    """A copy of Pillow's `info`."""
+    return image.info() if type(image) is Pixels else image.info.copy()
+
+
+def tv_class(name: str) -> Any:
+    """One of torchvision's `tv_tensors`. None unless those have been imported."""
+    return getattr(sys.modules.get("torchvision.tv_tensors"), name, None)
+
+
 def tv_image_class() -> Any:
-    module, name = _TV_IMAGE_CLASS
-    return getattr(sys.modules.get(module), name, None)
+    return tv_class("Image")
 
 
 def form_of(value: Any) -> Form | None:
@@ -95,6 +104,13 @@ def _form(kind: str, shape: Any) -> Form | None:
     return Form(kind, channels) if channels in MODES else None
 
 
+def size_of(image: Any, form: Form) -> tuple[int, ...]:
+    """Height and width."""
+    if type(image) is Pixels or form.kind == PIL:
+        return image.height, image.width
+    return tuple(image.shape[:2] if form.kind == ARRAY else image.shape[1:])
+
+
 def pixels_of(image: Any, form: Form) -> Pixels:
     if type(image) is Pixels:
         return image
@@ -108,6 +124,12 @@ def pixels_of(image: Any, form: Form) -> Pixels:
     if geometry is None:
         return pixels_of(np.ascontiguousarray(image) if form.kind == ARRAY else image.contiguous(), form)
     return Pixels(form, *geometry, raw, lambda: image)
+
+
+def columns_of(images: Sequence[Pixels]) -> PixelColumns:
+    """The images must have one form, and must be kept for as long as the result is used."""
+    rows = [(each.data.ctypes.data, len(each.data), each.height, each.width, each.is_planar) for each in images]
+    return PixelColumns(images[0].form, *np.array(rows, np.int64).T)
 
 
 def _geometry(form: Form, shape: Any, strides: arrays.Strides) -> tuple[int, int, bool] | None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch.utils.data import Dataset, IterableDataset, Subset
 
 from worker_cache._batching.caches import Caches
-from worker_cache._batching.fused import segments
+from worker_cache._batching.fused.engine import kernels
 from worker_cache._batching.fused.recipes import Fuser
 from worker_cache._batching.maker import BatchMaker, Task
 from worker_cache._batching.view import CacheView
@@ -103,8 +103,10 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         require_callable("source_files", source_files)
         require_callable("key", key)
         if fuse and support.is_linux():
-            segments.compiled()  # now, so that the workers do not each compile it
+            kernels.compiler()
         self._wrap(dataset, options, only, freeze_random, transform=transform, _sharing=sharing, _files=source_files)
+        if fuse and support.is_linux() and (fusion := self.__cache_view__().fusion) is not None:
+            fusion.compile()  # now, so that the workers do not each do it
 
     def _find_inner(self) -> Any:
         subsets, inner = unwrap_subsets(self.dataset)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from worker_cache._batching.caches import Caches, caches_of
 from worker_cache._batching.columns import ColumnCollator
-from worker_cache._batching.maker import BatchMaker, UsersWork
+from worker_cache._batching.maker import BatchMaker, Made
 from worker_cache._codec.arrays import Allocate
 from worker_cache._datasets.iterable import CachedIterableDataset
 from worker_cache._loader import epochs, obstacles, resuming, stream_resume
@@ -137,7 +137,7 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
         if loader.num_workers:
             self._start_threads()
             if self._threads is None:
-                self._leave_fast_route(UsersWork.DECODING)
+                self._leave_fast_route()
                 self._torch.start()
 
     def _start_threads(self) -> None:
@@ -168,9 +168,9 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
         """A gather is quickest into memory of its own, because it then is one call of NumPy."""
         return self._memory.take if maker.caches.fuses else None
 
-    def _leave_fast_route(self, work: UsersWork) -> None:
+    def _leave_fast_route(self, made: Made | None = None) -> None:
         self._meter.route = _slow_route(self._loader)
-        self._meter.obstacle = self._meter.obstacle or obstacles.OF_USERS_WORK[work]
+        self._meter.obstacle = self._meter.obstacle or obstacles.of_batch(made)
 
     def __next__(self) -> Any:
         # When it resumes, Lightning makes the iterator first and calls `set_epoch` afterwards.
@@ -204,7 +204,7 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
             if made is not None and made.users_work is None:
                 return made.batch
             self._threads = None
-            self._leave_fast_route((made and made.users_work) or UsersWork.DECODING)
+            self._leave_fast_route(made)
             if self._inline is None:
                 self._torch.start()
         return self._torch.next_batch() if self._inline is None else self._next_inline(self._inline)
@@ -220,7 +220,7 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
     def _next_inline(self, maker: BatchMaker) -> Any:
         made = maker.make(self._order.take_task(), self._allocate(maker))
         if made.users_work is not None:
-            self._leave_fast_route(made.users_work)
+            self._leave_fast_route(made)
         return loaders.pinned(made.batch) if loaders.pins(self._loader) else made.batch
 
     def __len__(self) -> int:

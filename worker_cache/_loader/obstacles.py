@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from worker_cache._batching.caches import Caches
 from worker_cache._batching.fused.fusion import Fusion
-from worker_cache._batching.maker import UsersWork
+from worker_cache._batching.maker import Made, UsersWork
 from worker_cache._batching.view import CacheView, have_same_steps
 from worker_cache._source.steps import name_of
 
@@ -21,17 +21,24 @@ class Obstacle(NamedTuple):
 
 
 LIVE = Obstacle("the dataset runs live", "")
-OF_USERS_WORK = {
-    UsersWork.DECODING: Obstacle(
-        "not every sample is in the cache, or the cache is not in use",
-        "Let this epoch fill it, or call warm() first. If that does not help, see its warnings and max_size.",
-    ),
-    UsersWork.SINGLE_SAMPLES: Obstacle(
-        "the stored samples differ in shape, or have a field or an image that must be read sample by sample",
-        "Store fields of one shape, as tensors, arrays, numbers or strings. "
-        "For fuse=True, store RGB or grey uint8 images.",
-    ),
-}
+_MISSES = Obstacle(
+    "not every sample is in the cache, or the cache is not in use",
+    "Let this epoch fill it, or call warm() first. If that does not help, see its warnings and max_size.",
+)
+_SINGLE_SAMPLES = Obstacle(
+    "the stored samples differ in shape, or have a field or an image that must be read sample by sample",
+    "Store fields of one shape, as tensors, arrays, numbers or strings. For fuse=True, store RGB or grey uint8 images.",
+)
+
+
+def of_batch(made: Made | None) -> Obstacle:
+    """For a batch that needed the user's code. With None, the threads could not read the cache."""
+    if made is None or made.users_work is UsersWork.DECODING:
+        return _MISSES
+    if made.left_out:
+        cure = "Move the step before the conversion to floats, or change its option."
+        return Obstacle(f"the pipeline runs {made.left_out}, which cannot be fused", cure)
+    return _SINGLE_SAMPLES
 
 
 def obstacle_of(loader: DataLoader[Any], caches: Caches | None) -> Obstacle | None:
@@ -45,7 +52,9 @@ def obstacle_of(loader: DataLoader[Any], caches: Caches | None) -> Obstacle | No
         return LIVE
     if loader.batch_sampler is None:
         return Obstacle("batch_size is None", "Give the loader a batch_size.")
-    if loader.collate_fn != default_collate:
+    # With a collate_fn a batch is still fused as a whole, so a step that prevents that matters more.
+    unfused = [view for view in caches.views if view.cache.options.fuse and not view.may_skip_user_code]
+    if loader.collate_fn != default_collate and not unfused:
         function = getattr(loader.collate_fn, "__wrapped__", loader.collate_fn)
         reason = f"collate_fn={getattr(function, '__name__', name_of(function))} takes single samples"
         return Obstacle(reason, "Leave out collate_fn, and do its work on the batch in the training loop.")
@@ -66,7 +75,7 @@ def _steps_in_the_way(view: CacheView) -> Obstacle:
     if not view.cache.options.fuse and fusion.may_gain:
         names = ", ".join(name_of(step) for recipe in recipes for step in recipe.steps)
         return Obstacle(f"{where} runs on each sample ({names}), and fuse=False", "Pass fuse=True to CachedDataset.")
-    unknown = [name_of(step) for recipe in recipes for step in recipe.unknown_steps()]
+    unknown = [name for recipe in recipes for name in recipe.unknown_steps()]
     if not unknown:
         return Obstacle("there is a transform= after the dataset's own pipeline", "Make one pipeline of the two.")
     return Obstacle(f"{where} runs {', '.join(unknown)} on each sample, which cannot be fused", _ON_BATCHES)

@@ -313,7 +313,7 @@ class Split:
         plan, sample, inputs = stored
         places, destinations, same_objects, same_contents = unpack_plan(plan)
         if same_objects:
-            inputs = tuple(tuple(map(pixels.built, each)) if type(each) is tuple else each for each in inputs)
+            inputs = placeholders.with_leaves(inputs, pixels.built)
         if same_objects or same_contents:
             sample, inputs = put_in_repeats((sample, inputs), same_objects, same_contents)
         calls = enumerate(zip(places, inputs, strict=True))

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from worker_cache._batching.fused import programs
+from worker_cache._batching.fused.ops.operation import Operation
 from worker_cache._batching.fused.recipes import Draws, Recipe, with_images_built
 from worker_cache._codec import pixels
 from worker_cache._codec.layout import Kind, Node
@@ -16,13 +18,17 @@ from worker_cache._source.split import Cut, Split, Stored
 TRANSFORM_CALL = -1
 
 
-def inputs_of_calls(root: Node) -> list[Node]:
-    """In the layout of a split sample, the input of each call that has only one."""
+def inputs_of_calls(root: Node) -> list[list[Node]]:
+    """In the layout of a split sample, the arguments of each call. One that takes keywords has none."""
     calls = Stored(*root[1]).inputs[1] if root[0] == Kind.TUPLE else ()
-    return [call[1][0] for call in calls if call[0] == Kind.TUPLE and len(call[1]) == 1]
+    return [call[1] if call[0] == Kind.TUPLE else [] for call in calls]
 
 
-_SPLIT_PLANS, _SAMPLE_PLANS = pixels.plans_for(inputs_of_calls), pixels.plans_for(pixels.root_and_fields)
+def _inputs_and_their_fields(root: Node) -> list[Node]:
+    return [node for inputs in inputs_of_calls(root) for each in inputs for node in pixels.root_and_fields(each)]
+
+
+_SPLIT_PLANS, _SAMPLE_PLANS = pixels.plans_for(_inputs_and_their_fields), pixels.plans_for(pixels.root_and_fields)
 
 
 class Fusion:
@@ -35,8 +41,10 @@ class Fusion:
         #: That of `transform=`.
         self.own_recipe = Recipe(transform.pipeline if isinstance(transform, OnTheImage) else transform)
 
-    def recipe_at(self, place: str) -> Recipe:
-        """The live steps of the pipeline at this place in the dataset."""
+    def recipe_at(self, place: str | None) -> Recipe:
+        """The live steps of the pipeline at this place in the dataset, or with None those of `transform=`."""
+        if place is None:
+            return self.own_recipe
         cut = self._cuts[place]
         # One pipeline may have several places.
         key = id(cut.pipeline), cut.count
@@ -53,6 +61,14 @@ class Fusion:
 
     def known_steps(self) -> list[str]:
         return [name for recipe in self.recipes() for name in recipe.known_steps()]
+
+    def left_out(self) -> str:
+        """The known step, if any, that kept the latest batch from being fused as a whole."""
+        return next(filter(None, (recipe.left_out for recipe in self.recipes())), "")
+
+    def compile(self) -> None:
+        known = (operation for recipe in self.recipes() if recipe.may_gain for operation in recipe.operations)
+        programs.compile_kernels(operation for operation in known if isinstance(operation, Operation))
 
     def settings(self) -> list[Any]:
         """Equal for two fusions whose known steps do the same. It can be pickled."""
@@ -73,10 +89,12 @@ class Fusion:
 
     def finish_call(self, draws: Draws, cut: Cut, call: int, inputs: Any) -> Any:
         """What `Cut.finish` does."""
-        recipe = self.recipe_at(cut.place)
-        if type(inputs) is tuple and len(inputs) == 1:
-            return recipe(inputs[0], draws.for_call(call))
-        return cut.finish(inputs)
+        if type(inputs) is not tuple:
+            return cut.finish(inputs)
+        is_several = len(inputs) > 1
+        return self.recipe_at(cut.place)(
+            inputs if is_several else inputs[0], draws.for_call(call), is_several=is_several
+        )
 
     def transform(self, draws: Draws, sample: Any) -> Any:
         if not isinstance(self._transform, OnTheImage) or not self.own_recipe.may_gain:

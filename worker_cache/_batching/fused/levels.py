@@ -8,11 +8,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from worker_cache._batching.fused.engine import structs
+from worker_cache._batching.fused.ops import operation
+from worker_cache._batching.fused.ops.operation import Fill, Operation
 from worker_cache._codec import pixels
 from worker_cache._codec.pixels import Form
 
 _LEVELS = np.arange(256)
 _HEIGHT, _WIDTH = 8, 32
+#: A kind beside those of `pixels`.
+_MASK = "tv_tensors.Mask"
 
 
 class Levels(NamedTuple):
@@ -24,6 +29,8 @@ class Levels(NamedTuple):
     dtype: torch.dtype
     scale: NDArray[np.float64]
     shift: NDArray[np.float64]
+    #: Whether it is floats that have been written to the output, to be erased there.
+    is_erased: bool = False
 
     @classmethod
     def untouched(cls, form: Form) -> Levels:
@@ -37,6 +44,10 @@ class Levels(NamedTuple):
             ramp = torch.from_numpy(array).permute(2, 0, 1)
             ramp = ramp.as_subclass(pixels.tv_image_class()) if form.kind == pixels.TV_IMAGE else ramp
         return cls(ramp, form.kind, torch.uint8, np.ones(form.channels), np.zeros(form.channels))
+
+    @classmethod
+    def of_a_mask(cls) -> Levels:
+        return cls(None, _MASK, torch.uint8, np.ones(1), np.zeros(1))
 
     def after(self, step: Any) -> Levels | None:
         """None if the step raises, or does anything but scale and shift the levels into a tensor."""
@@ -57,4 +68,64 @@ class Levels(NamedTuple):
             fits = (error < np.abs(scale)).all()
         else:
             fits = ramp.dtype == self.dtype == torch.uint8 and (values == _LEVELS).all()
-        return Levels(ramp, kind, ramp.dtype, scale, shift) if fits else None
+        return Levels(ramp, kind, ramp.dtype, scale, shift, self.is_erased) if fits else None
+
+    def with_channels(self, channels: int) -> Levels:
+        """For an image whose channels are all alike."""
+        if self.kind == pixels.PIL:
+            return self.untouched(Form(self.kind, channels))
+        ramp = self.ramp[:1].repeat(channels, 1, 1).as_subclass(type(self.ramp))
+        return self._replace(ramp=ramp, scale=self.scale[:1].repeat(channels), shift=self.shift[:1].repeat(channels))
+
+    @property
+    def channels(self) -> int:
+        return len(self.scale)
+
+    @property
+    def are_bytes(self) -> bool:
+        return self.dtype == torch.uint8
+
+    @property
+    def is_a_mask(self) -> bool:
+        return self.kind == _MASK
+
+    @property
+    def state(self) -> str:
+        """What `Operation.takes` calls the image, or other words if no operation takes it."""
+        if self.kind in (pixels.PIL, pixels.ARRAY):
+            return operation.PILLOW if self.kind == pixels.PIL else "an array"
+        if self.are_bytes or self.dtype.itemsize == 2:
+            return operation.BYTES if self.are_bytes else "floats of half precision"
+        if self.is_erased:
+            return operation.ERASED_FLOATS
+        are_unit_floats = np.allclose(self.scale, 1 / 255) and not self.shift.any()
+        return operation.UNIT_FLOATS if are_unit_floats else operation.FLOATS
+
+    def arithmetic(self, *, is_v2: bool) -> int:
+        if self.kind in (pixels.PIL, _MASK):
+            return structs.PILLOW if self.kind == pixels.PIL else structs.MASK
+        if self.are_bytes:
+            return structs.V2_BYTES if is_v2 else structs.V1_BYTES
+        return structs.FLOATS
+
+    def fill_of(self, step: Operation) -> Fill:
+        fills = step.fills
+        return {pixels.PIL: fills.pillow, pixels.TV_IMAGE: fills.tv_image, _MASK: fills.mask}.get(
+            self.kind, fills.tensor
+        )
+
+    def levels_of(self, fill: Fill) -> NDArray[np.float64]:
+        """For each channel, the level that a fill stands for."""
+        return (np.array(fill or [0.0], np.float64) - self.shift) / self.scale
+
+    def can_be_filled_by(self, step: Operation) -> bool:
+        """False if torchvision would refuse or convert the fill, or if the tile cannot hold it."""
+        fill = self.fill_of(step)
+        if fill is None:
+            return True
+        if len(fill) not in (1, self.channels):
+            return False
+        levels = self.levels_of(fill)
+        if self.are_bytes:
+            return bool(np.isin(levels, _LEVELS).all())
+        return not step.needs_tile or bool(np.isin(levels.round(), _LEVELS).all())

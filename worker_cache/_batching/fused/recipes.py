@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import functools
-import numbers
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
 from worker_cache._batching.fused import operations
+from worker_cache._batching.fused.results import Results
+from worker_cache._batching.fused.scenes import scene_of
 from worker_cache._batching.fused.segments import Segment
-from worker_cache._codec import pixels
-from worker_cache._codec.pixels import Form, Pixels
+from worker_cache._codec import images, pixels
+from worker_cache._codec.pixels import Form
 from worker_cache._source import placeholders
-from worker_cache._source.placeholders import Path
 from worker_cache._source.steps import name_of
-
-_SCALARS = (type(None), numbers.Number, str, bytes, np.generic)
 
 
 class Draws(NamedTuple):
@@ -41,6 +38,8 @@ class Recipe:
         self.steps = [] if pipeline is None else operations.steps_of(pipeline)
         self.operations = tuple(map(operations.operation_of, self.steps))
         self._segments = _segments_of(self.operations, torch.get_default_dtype())
+        #: The known step, if any, that kept the latest batch from being fused as a whole.
+        self.left_out = ""
 
     @property
     def is_wholly_known(self) -> bool:
@@ -55,12 +54,15 @@ class Recipe:
         known = zip(self.steps, self.operations, strict=True) if self.may_gain else ()
         return [name_of(step) for step, operation in known if operation]
 
-    def unknown_steps(self) -> list[Any]:
-        return [step for step, operation in zip(self.steps, self.operations, strict=True) if not operation]
+    def unknown_steps(self) -> list[str]:
+        """Each one's name, with the option or the part of it that is unknown."""
+        steps = zip(self.steps, self.operations, strict=True)
+        return [operations.why_unknown(step) for step, operation in steps if not operation]
 
     def whole_segment(self, form: Form | None) -> Segment | None:
         """A segment of all the steps that gives a tensor, if there is one for this form."""
         segment = None if form is None else self._segment(0, form)
+        self.left_out = "" if segment is None else segment.left_out
         return segment if segment is not None and segment.is_whole else None
 
     def _segment(self, start: int, form: Form) -> Segment:
@@ -72,64 +74,41 @@ class Recipe:
                 self._segments[start, form] = segment
         return segment
 
-    def __call__(self, value: Any, draws: Draws) -> Any:
-        """What the pipeline makes of the value, which may be `Pixels` or have them as a field."""
-        position = 0
+    def __call__(self, value: Any, draws: Draws, *, is_several: bool = False) -> Any:
+        """What the pipeline makes of the value, which may be or hold `Pixels`. If it `is_several`, it is arguments."""
+        value, position = self._fuse(value, 0, draws) or (with_images_built(value), 0)
         while position < len(self.steps):
-            fused = self._fuse(value, position, draws) if self.operations[position] else None
-            value, position = fused or (self.steps[position](with_images_built(value)), position + 1)
-        return with_images_built(value)
+            step = self.steps[position]
+            value, position = (step(*value) if is_several else step(value)), position + 1
+            while fused := self._fuse(value, position, draws):
+                value, position = fused
+        return value
 
     def _fuse(self, value: Any, start: int, draws: Draws) -> tuple[Any, int] | None:
         """The value after the segment that starts here, and the position after that segment."""
-        found = find_image(value)
-        if found is None:
+        scene = scene_of(value) if any(self.operations[start : start + 1]) else None
+        segment = None if scene is None else self._segment(start, scene.form)
+        if scene is None or segment is None or not segment.is_worthwhile or not segment.takes(scene):
             return None
-        path, image, form = found
-        segment = self._segment(start, form)
-        if not segment.is_worthwhile:
+        fields = segment.transform([value], scene, *draws, None)
+        if fields is None:
             return None
-        # Only v2 finds the image in a sample by itself.
-        takes_it = not path or all(operation and operation.is_v2 for operation in self.operations[start : segment.end])
-        result = segment.one(pixels.pixels_of(image, form), *draws) if takes_it else None
-        return None if result is None else (placeholders.put_in(value, path, result), segment.end)
+        for path, results in fields.items():
+            (result,) = results.one_by_one() if isinstance(results, Results) else results
+            if images.is_image(result):
+                result.info = pixels.info_of(placeholders.field_at(value, path))
+            value = placeholders.put_in(value, path, result)
+        return value, segment.end
+
+
+def with_images_built(value: Any) -> Any:
+    return placeholders.with_leaves(value, pixels.built)
 
 
 @functools.lru_cache(maxsize=64)
 def _segments_of(*settings: object) -> dict[tuple[int, Form], Segment]:
     """Recipes with equal settings share their segments, by start and form."""
     return {}
-
-
-def _fields(value: Any) -> Any:
-    return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, (list, tuple)) else ()
-
-
-def find_image(value: Any) -> tuple[Path, Any, Form] | None:
-    """The value if it is an image. Or its one image, if v2's steps would leave all its other fields alone."""
-    if (form := pixels.form_of(value)) is not None:
-        return (), value, form
-    found = None
-    for key, field in _fields(value):
-        if found is None and (form := pixels.form_of(field)) is not None:
-            found = (key,), field, form
-        # Where there is no other image, v2 takes the first plain tensor for one.
-        elif not _is_label(field, may_be_a_tensor=found is not None and found[2].kind != pixels.ARRAY):
-            return None
-    return found
-
-
-def _is_label(field: Any, *, may_be_a_tensor: bool) -> bool:
-    if type(field) in (list, tuple):
-        return all(isinstance(item, _SCALARS) for item in field)
-    return isinstance(field, _SCALARS) or (may_be_a_tensor and type(field) is torch.Tensor and field.ndim < 2)
-
-
-def with_images_built(value: Any) -> Any:
-    for key, field in _fields(value):
-        if type(field) is Pixels:
-            value = placeholders.put_in(value, (key,), field.build())
-    return pixels.built(value)
 
 
 class Fuser:

@@ -1,230 +1,114 @@
-"""A segment of a pipeline: consecutive known steps, as passes of the kernel."""
+"""A segment of a pipeline: consecutive known steps, as one program."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 
-from worker_cache._batching.fused import structs
+from worker_cache._batching.fused import programs
+from worker_cache._batching.fused.annotations import Mover
 from worker_cache._batching.fused.levels import Levels
-from worker_cache._batching.fused.operations import Operation
-from worker_cache._batching.fused.ops.settings import Geometric
-from worker_cache._batching.fused.structs import Table
+from worker_cache._batching.fused.operations import Known
+from worker_cache._batching.fused.ops import erasing, flip, pad
+from worker_cache._batching.fused.ops.operation import ERASED_FLOATS
+from worker_cache._batching.fused.ops.pointwise import Pointwise
+from worker_cache._batching.fused.programs import Drawn, Placed, Program
+from worker_cache._batching.fused.results import Results
+from worker_cache._batching.fused.scenes import Scene
 from worker_cache._codec import pixels
-from worker_cache._codec.arrays import Allocate, Bytes, allocated
-from worker_cache._codec.pixels import Form, PixelColumns, Pixels
-
-_STEP_FIELDS = structs.STEP.names or ()
-
-
-@functools.cache
-def compiled() -> tuple[Callable[..., tuple[int, int]], Callable[..., bool]]:
-    """`draw` and `render`. The first call on a machine compiles them, and later ones load them from Numba's cache."""
-    try:
-        import numba  # noqa: F401
-    except ImportError as error:
-        message = f'fuse=True needs Numba, which does not import ({error}). Run: pip install "worker-cache[fuse]"'
-        raise ImportError(message) from error
-    from worker_cache._batching.fused.compiled import draws, kernel
-
-    return draws.draw, kernel.render
-
-
-@dataclasses.dataclass
-class _Pass:
-    """One resize and then one crop at the most, with flips anywhere. Between passes an image is uint8."""
-
-    #: A row of `structs.CHANNEL` for each channel.
-    channels: Table
-    steps: Table = dataclasses.field(default_factory=lambda: np.empty(0, structs.STEP))
-    rounding: int = structs.NEVER
-    has_resize: bool = False
-    has_crop: bool = False
-
-    def has_room_for(self, step: Geometric) -> bool:
-        if step.kind in structs.RESIZES:
-            return not self.has_resize and not self.has_crop
-        # The kernel pads a resized image only with a constant.
-        return step.kind not in structs.CROPS or not (
-            self.has_crop or (self.has_resize and step.mode != structs.CONSTANT)
-        )
-
-
-class Results(NamedTuple):
-    """The images that the kernel has written, channels first, and what the real steps would have made of them."""
-
-    values: Table
-    dtype: torch.dtype
-    are_tv_images: bool
-
-    def stacked(self) -> torch.Tensor:
-        return self._tensor(self.values)
-
-    def one_by_one(self) -> list[torch.Tensor]:
-        """Each has a storage of its own, so that saving or sending it does not take the others along."""
-        images = list(map(self._tensor, self.values))
-        return [image.as_subclass(pixels.tv_image_class()) for image in images] if self.are_tv_images else images
-
-    def _tensor(self, values: Table) -> torch.Tensor:
-        tensor = torch.from_numpy(values)
-        # Even a conversion that does nothing would hand the GIL to another thread.
-        return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
+from worker_cache._codec.arrays import Allocate
+from worker_cache._codec.pixels import Form, PixelColumns
+from worker_cache._source import placeholders
+from worker_cache._source.placeholders import Path
+from worker_cache._source.steps import name_of
+from worker_cache._system.lazy import lazy
 
 
 class Segment:
-    """The longest segment from `start` on that the kernel can do for images of one form. It may have no steps."""
+    """The longest segment from `start` on that the kernels can do for images of one form. It may have no steps."""
 
-    def __init__(self, steps: Sequence[Any], operations: Sequence[Operation | None], start: int, form: Form) -> None:
-        self._form, self._levels = form, Levels.untouched(form)
-        self._passes = [self._new_pass()]
+    def __init__(self, steps: Sequence[Any], known: Sequence[Known | None], start: int, form: Form) -> None:
+        self._levels = Levels.untouched(form)
+        self._placed: list[Placed] = []
+        conversions = {}
         #: The position of the first step after the segment.
         self.end = start
-        while self.end < len(steps) and self._add(steps[self.end], operations[self.end]):
+        #: If that step is a known one, what it is and what it cannot be fused on.
+        self.left_out = ""
+        while self.end < len(steps) and (operation := known[self.end]) is not None:
+            state = self._levels.state
+            if (objection := self._add(steps[self.end], operation)) is not None:
+                self.left_out = f"{name_of(steps[self.end])}{objection and ' with '}{objection} on {state}"
+                break
+            if isinstance(operation, Pointwise) and operation.converts_annotations:
+                conversions[self.end] = steps[self.end]
             self.end += 1
-        levels, last = self._levels, self._passes[-1]
-        last.channels["scale"], last.channels["shift"] = levels.scale, levels.shift
-        self._output = structs.PLANAR_BYTES if levels.dtype == torch.uint8 else structs.PLANAR_FLOATS
-        if levels.kind == pixels.PIL:
-            self._output = structs.INTERLEAVED_BYTES
-        self.gives_tensors = levels.kind in (pixels.TENSOR, pixels.TV_IMAGE)
+        self._mover = Mover(self._placed, conversions)
+        parts = [part for each in self._placed for part in each.operation.with_all_parts()]
+        #: Only v2 finds the image in a sample by itself.
+        self._takes_samples = all(operation and operation.is_v2 for operation in known[start : self.end])
+        self._takes_annotations = self._takes_samples and all(part.takes_annotations for part in parts)
+        gives_tensors = self._levels.kind in (pixels.TENSOR, pixels.TV_IMAGE)
         #: Whether the segment does all the steps and gives a tensor, so that it can make whole batches.
-        self.is_whole = start == 0 and self.end == len(steps) > 0 and self.gives_tensors
+        self.is_whole = start == 0 and self.end == len(steps) > 0 and gives_tensors
         # A flip is quicker as it is. So is a crop, unless it comes first and finds the pixels ready in the record.
-        moves_much = any(each.has_resize or (each.has_crop and start == 0) for each in self._passes)
-        self.is_worthwhile = self.is_whole or moves_much or self._output == structs.PLANAR_FLOATS
+        cheap = (None, flip.apply, pad.apply) if start else (None, flip.apply)
+        is_costly = any(part.apply not in cheap for part in parts)
+        self.is_worthwhile = self.is_whole or is_costly or not self._levels.are_bytes
 
-    def _new_pass(self) -> _Pass:
-        channels = np.zeros(self._form.channels, structs.CHANNEL)
-        channels["scale"] = 1
-        return _Pass(channels)
-
-    def _add(self, step: Any, operation: Operation | None) -> bool:
-        if isinstance(operation, Geometric):
-            return self._add_geometric(operation)
-        levels = None if operation is None else self._levels.after(step)
-        self._levels = levels or self._levels
-        return levels is not None
-
-    def _add_geometric(self, step: Geometric) -> bool:
+    def _add(self, step: Any, operation: Known) -> str | None:
+        """Unless that works, this returns the option that is in the way, which may be empty."""
         levels = self._levels
-        is_uint8 = levels.dtype == torch.uint8
-        fill = self._fill_levels(step)
-        if levels.kind not in step.takes or fill is None or levels.dtype.itemsize == 2:
-            return False
-        if not self._passes[-1].has_room_for(step):
-            if not is_uint8:
-                return False
-            self._passes.append(self._new_pass())
-        current = self._passes[-1]
-        row = (self.end, *(getattr(step, name) for name in _STEP_FIELDS[1:]))
-        current.steps = np.append(current.steps, np.array([row], structs.STEP))
-        if step.kind in structs.CROPS:
-            current.has_crop = True
-            current.channels["fill"] = fill
-        if step.kind in structs.RESIZES:
-            current.has_resize = True
-            current.rounding = _rounding(step, levels)
-        return True
+        if isinstance(operation, Pointwise):
+            after = levels.after(step)
+            self._levels = after or levels
+            return "" if after is None else None
+        parts = list(operation.with_all_parts())
+        erases_floats = not levels.are_bytes and any(part.apply is erasing.apply for part in parts)
+        states = {levels.state, ERASED_FLOATS} if erases_floats else {levels.state}
+        if levels.kind == pixels.TV_IMAGE and not operation.is_v2:
+            return ""
+        for part in parts:
+            if not states.issubset(part.takes):
+                return part.narrowed_by
+            if not levels.can_be_filled_by(part):
+                return f"fill={list(levels.fill_of(part) or ())}"
+            # The images of a batch must all have the same channels.
+            if part is not operation and part.channels not in (None, levels.channels):
+                return f"num_output_channels={part.channels}"
+        self._placed.append(Placed(operation, self.end, levels))
+        levels = levels if operation.channels is None else levels.with_channels(operation.channels)
+        self._levels = levels._replace(is_erased=levels.is_erased or erases_floats)
+        return None
 
-    def _fill_levels(self, step: Geometric) -> Any:
-        """For each channel, the level that the padding stands for. None if torchvision would convert the value."""
-        levels, fill = self._levels, np.array(step.fill)
-        if len(fill) not in (1, self._form.channels):
+    @lazy
+    def program(self) -> Program:
+        return Program(self._placed, self._levels)
+
+    def draw(self, images: PixelColumns, count: int, seed: int, first_place: int = 0) -> Drawn | None:
+        return self.program.draw(programs.table_of(images, count), seed, first_place)
+
+    def render(self, drawn: Drawn, allocate: Allocate) -> Results | None:
+        values, levels = self.program.render(drawn, allocate), self._levels
+        cls = {pixels.TENSOR: torch.Tensor, pixels.TV_IMAGE: pixels.tv_image_class()}.get(levels.kind)
+        return None if values is None else Results(values, levels.dtype, cls)
+
+    def takes(self, scene: Scene) -> bool:
+        return self._takes_annotations if scene.annotations else self._takes_samples or not scene.image
+
+    def transform(
+        self, values: Sequence[Any], scene: Scene, seed: int, first_place: int, allocate: Allocate
+    ) -> dict[Path, Results | list[Any]] | None:
+        """By its path, what becomes of each field of these values. None if they have to go through the real steps."""
+        images = [pixels.pixels_of(placeholders.field_at(value, scene.image), scene.form) for value in values]
+        drawn = self.draw(pixels.columns_of(images), len(images), seed, first_place)
+        results = None if drawn is None else self.render(drawn, allocate)
+        if drawn is None or results is None:
             return None
-        if levels.dtype == torch.uint8 and not np.isin(fill, range(256)).all():
-            return None
-        return (fill - levels.shift) / levels.scale
-
-    def one(self, image: Pixels, seed: int, place: int) -> Any:
-        """What the steps make of an image. None if they have to run as they are."""
-        row = (*_span(image.data), image.height, image.width, self._form.channels, image.is_planar)
-        rendered = self._render(np.array([row], structs.IMAGE), seed, place, None)
-        if rendered is None:
-            return None
-        memory, height, width = rendered
-        if self.gives_tensors:
-            return self._results(memory, 1, height, width).one_by_one()[0]
-        from PIL import Image
-
-        result = Image.frombytes(pixels.MODES[self._form.channels], (width, height), memory.data)
-        result.info = image.info()
-        return result
-
-    def batch(self, images: PixelColumns, count: int, seed: int, allocate: Allocate) -> Results | None:
-        """None if their sizes differ, or if an image has to go through the real steps."""
-        table = np.empty(count, structs.IMAGE)
-        table["channels"] = self._form.channels
-        for name in ("address", "size", "height", "width", "is_planar"):
-            table[name] = getattr(images, name)
-        rendered = self._render(table, seed, 0, allocate)
-        if rendered is None:
-            return None
-        memory, height, width = rendered
-        return self._results(memory, count, height, width)
-
-    def _render(self, images: Table, seed: int, first_place: int, allocate: Allocate) -> tuple[Bytes, int, int] | None:
-        draw, render = compiled()
-        windows = np.empty((len(images), 2), structs.AXIS)
-        # The tables hold only addresses, so this keeps the memory between passes alive.
-        between = []
-        for each in self._passes[:-1]:
-            if draw(each.steps, images, seed, first_place, windows) == (0, 0):
-                return None
-            results, memory = _room_for(windows, self._form.channels)
-            between.append(memory)
-            if not render(images, windows, each.rounding, each.channels, structs.INTERLEAVED_BYTES, *_span(memory)):
-                return None
-            images = results
-        last = self._passes[-1]
-        height, width = draw(last.steps, images, seed, first_place, windows)
-        if height <= 0:
-            return None
-        value_size = 4 if self._output == structs.PLANAR_FLOATS else 1
-        memory = allocated(len(images) * self._form.channels * height * width * value_size, allocate)
-        is_sound = render(images, windows, last.rounding, last.channels, self._output, *_span(memory))
-        return (memory, height, width) if is_sound else None
-
-    def _results(self, memory: Bytes, count: int, height: int, width: int) -> Results:
-        written = np.float32 if self._output == structs.PLANAR_FLOATS else np.uint8
-        values = np.ndarray((count, self._form.channels, height, width), written, memory)
-        return Results(values, self._levels.dtype, self._levels.kind == pixels.TV_IMAGE)
-
-
-def _rounding(step: Geometric, levels: Levels) -> int:
-    if levels.dtype != torch.uint8:
-        return structs.NEVER
-    if levels.kind != pixels.PIL:
-        return structs.WIDTH_FIRST if step.is_v2 else structs.AT_THE_END
-    from PIL import Image
-
-    # This image shows which axis the installed Pillow begins with.
-    image, cubic = Image.frombytes("L", (2, 2), bytes([255, 0, 0, 0])), Image.Resampling.BICUBIC
-    is_width_first = image.resize((3, 1), cubic) == image.resize((3, 2), cubic).resize((3, 1), cubic)
-    return structs.WIDTH_FIRST if is_width_first else structs.CHEAPER_AXIS_FIRST
-
-
-def _span(data: Bytes) -> tuple[int, int]:
-    """Address and size."""
-    return data.ctypes.data, len(data)
-
-
-def _room_for(windows: Table, channels: int) -> tuple[Table, Bytes]:
-    """A table of the uint8 images that these windows give, and the memory that it points into."""
-    images = np.zeros(len(windows), structs.IMAGE)
-    images["height"], images["width"] = windows["length"].T
-    images["channels"] = channels
-    sizes = images["size"] = images["height"] * images["width"] * channels
-    memory = np.empty(int(sizes.sum()), np.uint8)
-    images["address"] = memory.ctypes.data + np.cumsum(sizes) - sizes
-    return images, memory
-
-
-def columns_of(images: Sequence[Pixels]) -> PixelColumns:
-    """The images must have one form, and must be kept for as long as the result is used."""
-    rows = [(*_span(each.data), each.height, each.width, each.is_planar) for each in images]
-    return PixelColumns(images[0].form, *np.array(rows, np.int64).T)
+        fields: dict[Path, Results | list[Any]] = {scene.image: results}
+        for path in scene.annotations:
+            annotations = [placeholders.field_at(value, path) for value in values]
+            fields[path] = self._mover.moved(annotations, self.program, drawn, allocate)
+        return fields

@@ -1,110 +1,150 @@
-"""Runs the fused steps of a whole batch, with one call of the kernel for each image field."""
+"""Runs the fused steps of a whole batch, with one call of the kernels for each field that they make."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from worker_cache._batching.fused import segments
 from worker_cache._batching.fused.fusion import TRANSFORM_CALL, Fusion
-from worker_cache._batching.fused.recipes import Draws, find_image
-from worker_cache._batching.fused.segments import Results
+from worker_cache._batching.fused.recipes import Draws
+from worker_cache._batching.fused.results import Results
+from worker_cache._batching.fused.scenes import Scene, scene_of
+from worker_cache._batching.fused.segments import Segment
 from worker_cache._codec.arrays import Allocate
 from worker_cache._codec.pixels import PixelColumns, Pixels
 from worker_cache._source import placeholders
-from worker_cache._source.placeholders import Path
-from worker_cache._source.plans import unpack_plan
+from worker_cache._source.placeholders import HOLE, Destination, Path
+from worker_cache._source.plans import put_in_repeats, unpack_plan
+
+
+class Call(NamedTuple):
+    """One of a sample's calls to a pipeline. `place` is that of the pipeline, or None for `transform=`."""
+
+    number: int
+    place: str | None
+    scene: Scene
+
+    def seed(self, of_the_batch: int) -> int:
+        return Draws(of_the_batch).for_call(TRANSFORM_CALL if self.place is None else self.number).seed
+
+    def segment(self, fusion: Fusion, scene: Scene) -> Segment | None:
+        segment = fusion.recipe_at(self.place).whole_segment(scene.form)
+        # `transform=` gives the image to a pipeline that does not take the sample.
+        gets_the_image = self.place is None and not scene.annotations
+        return segment if segment is not None and (gets_the_image or segment.takes(scene)) else None
+
+    def render(self, fusion: Fusion, images: PixelColumns, count: int, seed: int, allocate: Allocate) -> Results | None:
+        """For a call with no annotations. None if any image has to go through the real steps."""
+        segment = self.segment(fusion, self.scene._replace(form=images.form))
+        drawn = None if segment is None else segment.draw(images, count, self.seed(seed))
+        return None if segment is None or drawn is None else segment.render(drawn, allocate)
 
 
 class Target(NamedTuple):
-    """Where in the sample a pipeline's result goes, the number of its call, and the place of the pipeline."""
+    """Where in the sample a transformed field goes, and where in which call's input it comes from."""
 
     path: Path
-    call: int
-    #: None for `transform=`.
-    place: str | None
-    #: The call whose input is stored. It is an earlier one for the second view of an image.
-    input: int = 0
+    call: Call
+    field: Path
 
 
 class Parts(NamedTuple):
-    #: The sample, with a number in the place of each image.
+    """A stored sample: its own fields, its calls with their inputs, and where their results go."""
+
     rest: Any
-    targets: tuple[Target, ...]
-    images: list[Pixels]
+    calls: tuple[Call, ...]
+    inputs: list[Any]
+    destinations: tuple[Destination, ...]
     split_plan: bytes | None = None
+
+    def targets(self) -> tuple[Target, ...] | None:
+        """None if the dataset takes a part of a transformed field, counts from the end, or uses a result twice."""
+        targets = []
+        for path, number, picked in self.destinations:
+            call = self.calls[number]
+            if any(type(key) is int and key < 0 for key in picked):
+                return None
+            for field in (call.scene.image, *call.scene.annotations):
+                if field[: len(picked)] == picked:
+                    targets.append(Target((*path, *field[len(picked) :]), call, field))
+                elif picked[: len(field)] == field:
+                    return None
+        return tuple(targets) if len({target[1:] for target in targets}) == len(targets) else None
+
+    def with_holes(self) -> Any:
+        """The sample, with a number in the place of each image."""
+        sample = self.rest
+        for path, number, picked in self.destinations:
+            result = placeholders.put_in(self.inputs[number], self.calls[number].scene.image, HOLE)
+            sample = placeholders.put_in(sample, path, placeholders.picked(result, picked))
+        return sample
 
 
 def taken_apart(fusion: Fusion, stored: Any) -> Parts | None:
-    """None unless each pipeline gets one image, and its result goes into the sample as a whole."""
+    """None unless each pipeline gets one stored image."""
     if fusion.split is None:
-        path, image, _ = find_image(stored) or ((), None, None)
-        targets = (Target(path, TRANSFORM_CALL, None),)
-        return Parts(placeholders.put_in(stored, path, 0), targets, [image]) if type(image) is Pixels else None
+        return _parts(HOLE, [None], [stored], (((), 0, ()),), None)
     plan, sample, inputs = stored
-    if not plan:
+    if not plan or any(type(each) is not tuple for each in inputs):
         return None
-    places, destinations, _, _ = unpacked = unpack_plan(plan)
-    firsts = unpacked.calls_that_hold_the_inputs()
-    if firsts is None or any(path_in_result for _, _, path_in_result in destinations):
-        return None
-    images: list[Any] = [inputs[first][0] if type(inputs[first]) is tuple else None for first in firsts]
-    if not all(type(each) is Pixels for each in images):
-        return None
-    targets_of_calls = tuple(Target(path, call, places[call], firsts[call]) for path, call, _ in destinations)
-    return Parts(sample, targets_of_calls, [images[target.call] for target in targets_of_calls], plan)
+    places, destinations, same_objects, same_contents = unpack_plan(plan)
+    sample, inputs = put_in_repeats((sample, inputs), same_objects, same_contents)
+    return _parts(sample, places, [each if len(each) > 1 else each[0] for each in inputs], destinations, plan)
 
 
-def render(
-    fusion: Fusion,
-    targets: Sequence[Target],
-    images: Sequence[PixelColumns | None],
-    count: int,
-    seed: int,
-    allocate: Allocate,
-) -> list[Results] | None:
-    """The results for each target. None if any image has to go through the real steps."""
-    rendered = []
-    for target, field in zip(targets, images, strict=True):
-        recipe = fusion.own_recipe if target.place is None else fusion.recipe_at(target.place)
-        segment = None if field is None else recipe.whole_segment(field.form)
-        if segment is None or field is None:
+def _parts(rest: Any, places: Any, inputs: list[Any], destinations: Any, plan: bytes | None) -> Parts | None:
+    calls = []
+    for number, (place, value) in enumerate(zip(places, inputs, strict=True)):
+        scene = scene_of(value)
+        if scene is None or type(placeholders.field_at(value, scene.image)) is not Pixels:
             return None
-        results = segment.batch(field, count, Draws(seed).for_call(target.call).seed, allocate)
-        if results is None:
-            return None
-        rendered.append(results)
-    return rendered
+        calls.append(Call(number, place, scene))
+    return Parts(rest, tuple(calls), inputs, destinations, plan)
 
 
 class FusedSamples(NamedTuple):
-    """Samples of any layouts, whose images have been rendered together."""
+    """Samples of any layouts, whose images and masks have been rendered together."""
 
+    #: The samples, with a number in the place of what was rendered.
     rests: list[Any]
-    targets: tuple[Target, ...]
-    rendered: list[Results]
+    rendered: dict[Path, Results]
 
     @classmethod
     def of(cls, fusion: Fusion, stored: list[Any], seed: int, allocate: Allocate) -> FusedSamples | None:
         samples = [parts for each in stored if (parts := taken_apart(fusion, each)) is not None]
-        kinds = {(each.targets, *(image.form for image in each.images)) for each in samples}
-        if len(samples) < len(stored) or len(kinds) != 1:
+        if len(samples) < len(stored) or len({(each.calls, each.destinations) for each in samples}) != 1:
             return None
-        targets = samples[0].targets
-        images = [segments.columns_of(field) for field in zip(*(each.images for each in samples), strict=True)]
-        rendered = render(fusion, targets, images, len(samples), seed, allocate)
-        return None if rendered is None else cls([each.rest for each in samples], targets, rendered)
+        targets, fields = samples[0].targets(), []
+        if targets is None:
+            return None
+        for call in samples[0].calls:
+            segment, inputs = call.segment(fusion, call.scene), [each.inputs[call.number] for each in samples]
+            transformed = (
+                None if segment is None else segment.transform(inputs, call.scene, call.seed(seed), 0, allocate)
+            )
+            if transformed is None:
+                return None
+            fields.append(transformed)
+        rests, rendered = [each.with_holes() for each in samples], {}
+        for path, call, field in targets:
+            results = fields[call.number][field]
+            if isinstance(results, Results):
+                rendered[path], results = results, [HOLE] * len(rests)
+            rests = _with_field(rests, path, results)
+        return cls(rests, rendered)
 
     def put_into(self, collated_rests: Any) -> Any:
         """The batch, given the collation of `rests`."""
         batch = collated_rests
-        for target, results in zip(self.targets, self.rendered, strict=True):
-            batch = placeholders.put_in(batch, target.path, results.stacked())
+        for path, results in self.rendered.items():
+            batch = placeholders.put_in(batch, path, results.stacked())
         return batch
 
     def one_by_one(self) -> list[Any]:
         samples = self.rests
-        for target, results in zip(self.targets, self.rendered, strict=True):
-            pairs = zip(samples, results.one_by_one(), strict=True)
-            samples = [placeholders.put_in(sample, target.path, image) for sample, image in pairs]
+        for path, results in self.rendered.items():
+            samples = _with_field(samples, path, results.one_by_one())
         return samples
+
+
+def _with_field(samples: list[Any], path: Path, values: list[Any]) -> list[Any]:
+    return [placeholders.put_in(sample, path, value) for sample, value in zip(samples, values, strict=True)]

@@ -1,1 +1,1 @@
-"""One file for each step that can be fused. It reads the settings of the step, and draws what the step would."""
+"""One file for each step that can be fused. It reads the step's settings, draws what that would, and applies it."""

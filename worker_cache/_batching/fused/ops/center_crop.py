@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from worker_cache._batching.fused import structs
-from worker_cache._batching.fused.ops.axes import compilable, crop
-from worker_cache._batching.fused.ops.settings import Geometric, lengths
+from worker_cache._batching.fused.engine import machine, structs
+from worker_cache._batching.fused.engine.drawing import add_action
+from worker_cache._batching.fused.engine.kernels import draws, helper
+from worker_cache._batching.fused.ops import pad
+from worker_cache._batching.fused.ops.operation import NOT_ERASED, Operation
+from worker_cache._batching.fused.ops.settings import lengths, v2_functions
 
 
-def read(step: Any, operation: Geometric) -> Geometric:
-    height, width = lengths(step.size)
-    return operation._replace(kind=structs.CENTER_CROP, height=height, width=width)
+class Size(NamedTuple):
+    height: int
+    width: int
 
 
-@compilable
-def draw(step: Any, seed: Any, rows: Any, columns: Any) -> bool:
-    _center_crop(rows, step.height)
-    _center_crop(columns, step.width)
+def read(step: Any) -> Operation:
+    size, mode = Size(*lengths(step, "size")), (structs.CONSTANT,)
+    return Operation(draw, size, pad.apply, mode, needs_tile=False, takes=NOT_ERASED, move=move, is_exact_on_masks=True)
+
+
+@helper
+def _start(length: int, cropped: int) -> int:
+    spare = length - cropped
+    return int(np.rint(spare / 2)) if spare >= 0 else -(-spare // 2)
+
+
+@draws
+def draw(step: Any, seed: Any, plan: Any) -> bool:
+    height, width = machine.read(Size, step.distribution)
+    add_action(plan, step, (_start(plan.height, height), _start(plan.width, width), height, width))
+    plan.height, plan.width = height, width
     return True
 
 
-@compilable
-def _center_crop(axis: Any, length: int) -> None:
-    spare = axis.length - length
-    crop(axis, int(np.rint(spare / 2)) if spare >= 0 else -(-spare // 2), length)
+def move(annotation: Any, operation: Operation, drawn: list[float]) -> Any:
+    return v2_functions().center_crop(annotation, list(operation.distribution))

@@ -1,4 +1,4 @@
-"""The steps that change each value alike, or only the type of an image. `levels` finds out what they do."""
+"""The steps that scale and shift each value alike, or only change the image's type. `levels` finds out how."""
 
 from __future__ import annotations
 
@@ -6,19 +6,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-#: For each pointwise step, the attributes that decide what it does.
-SETTINGS = {
-    "ToTensor": (),
-    "MaybeToTensor": (),
-    "ToDtype": ("dtype", "scale"),
-    "ConvertImageDtype": ("dtype",),
-    "Normalize": ("mean", "std"),
-    "PILToTensor": (),
-    "MaybePILToTensor": (),
-    "ToImage": (),
-    "ToPureTensor": (),
+from worker_cache._batching.fused.ops.settings import is_v2
+
+#: For each pointwise step, the options that decide what it does. Of the two that are called `ToTensor`, timm's has one.
+OPTIONS = {
+    "ToTensor": "dtype",
+    "MaybeToTensor": "",
+    "ToDtype": "dtype scale",
+    "ConvertImageDtype": "dtype",
+    "Normalize": "mean std inplace",
+    "PILToTensor": "",
+    "MaybePILToTensor": "",
+    "ToImage": "",
+    "ToPureTensor": "",
 }
 TO_FLOATS = ("ToTensor", "MaybeToTensor", "ToDtype", "ConvertImageDtype")
+#: The others pass masks and boxes on as they are.
+_FOR_ANNOTATIONS_TOO = ("ToDtype", "ToPureTensor")
 
 
 class Pointwise(NamedTuple):
@@ -28,10 +32,14 @@ class Pointwise(NamedTuple):
     cls: type
     settings: tuple[Any, ...]
 
+    @property
+    def converts_annotations(self) -> bool:
+        return self.cls.__name__ in _FOR_ANNOTATIONS_TOO
 
-def read(step: Any, is_v2: bool) -> Pointwise:
-    names = SETTINGS[type(step).__name__]
-    return Pointwise(is_v2, type(step), tuple(_frozen(getattr(step, name)) for name in names))
+
+def read(step: Any) -> Pointwise:
+    names = OPTIONS[type(step).__name__].split()
+    return Pointwise(is_v2(step), type(step), tuple(_frozen(getattr(step, name, None)) for name in names))
 
 
 def _frozen(setting: Any) -> Any:

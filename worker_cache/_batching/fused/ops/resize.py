@@ -2,40 +2,119 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
-from worker_cache._batching.fused import structs
-from worker_cache._batching.fused.ops.axes import compilable, resize_both
-from worker_cache._batching.fused.ops.settings import Geometric, lengths, require, with_filter
-
-
-def read(step: Any, operation: Geometric) -> Geometric:
-    operation = with_filter(step, operation)
-    size = [0] if step.size is None else lengths(step.size)
-    if len(size) == 2:
-        require(step.max_size is None)
-        return operation._replace(kind=structs.RESIZE, height=size[0], width=size[1])
-    (shorter,) = size
-    (longer,) = [0] if step.max_size is None else lengths(step.max_size, least=shorter + 1)
-    return operation._replace(kind=structs.RESIZE_SHORTER_EDGE, shorter_edge=shorter, longer_edge=longer)
+from worker_cache._batching.fused.engine import machine, structs, windows
+from worker_cache._batching.fused.engine.drawing import add_action
+from worker_cache._batching.fused.engine.kernels import Kernel, applies, draws, helper
+from worker_cache._batching.fused.engine.resampling import resample
+from worker_cache._batching.fused.ops.operation import NOT_ERASED, PILLOW, Operation, described, require
+from worker_cache._batching.fused.ops.settings import filter_modes, filters_of, lengths, v2_functions
 
 
-@compilable
-def draw(step: Any, seed: Any, rows: Any, columns: Any) -> bool:
-    height, width = step.height, step.width
-    if step.kind == structs.RESIZE_SHORTER_EDGE:
-        height, width = _size_by_edges(step, rows.length, columns.length)
-    resize_both(step, seed, rows, columns, height, width)
+class Size(NamedTuple):
+    """Either the height and the width are set, or one or both of the edges. The others are 0."""
+
+    filter: int
+    height: int
+    width: int
+    shorter_edge: int
+    longer_edge: int
+
+
+class Drawn(NamedTuple):
+    """The filter, the new size, and the box that is resized."""
+
+    filter: int
+    new_height: int
+    new_width: int
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+@functools.cache
+def _pillows_rounding() -> int:
+    from PIL import Image
+
+    # This image shows which axis the installed Pillow begins with.
+    image, cubic = Image.frombytes("L", (2, 2), bytes([255, 0, 0, 0])), Image.Resampling.BICUBIC
+    is_width_first = image.resize((3, 1), cubic) == image.resize((3, 2), cubic).resize((3, 1), cubic)
+    return structs.WIDTH_FIRST if is_width_first else structs.CHEAPER_AXIS_FIRST
+
+
+def operation_of(step: Any, draw: Kernel, distribution: tuple[float, ...]) -> Operation:
+    """For a step that has `interpolation`, and may have `antialias`."""
+    # There is one rounding for each kind of arithmetic, in their order.
+    roundings = (_pillows_rounding(), structs.AT_THE_END, structs.WIDTH_FIRST, structs.NEVER, structs.AT_THE_END)
+    operation = Operation(draw, distribution, apply, roundings, resample, needs_tile=False, takes=NOT_ERASED)
+    # Pillow always antialiases. timm's step has no such setting, and leaves it on.
+    if getattr(step, "antialias", True) is True or min(filters_of(step, step.interpolation)) >= structs.NEAREST:
+        return operation
+    return operation._replace(takes=(PILLOW,), narrowed_by=described(step, "antialias"))
+
+
+def read(step: Any) -> Operation:
+    (filter,) = filters_of(step, step.interpolation)
+    given = [0] if step.size is None else lengths(step, "size")
+    if len(given) == 2:
+        require(step.max_size is None, step, "max_size")
+        size = Size(filter, given[0], given[1], 0, 0)
+    else:
+        (shorter,) = given
+        (longer,) = [0] if step.max_size is None else lengths(step, "max_size", least=shorter + 1)
+        size = Size(filter, 0, 0, shorter, longer)
+    # Some releases of torchvision pass this one filter on to masks, and some do not.
+    return operation_of(step, draw, size)._replace(move=move, is_exact_on_masks=filter != structs.NEAREST_EXACT)
+
+
+@helper
+def _size_by_edges(size: Size, height: int, width: int) -> tuple[int, int]:
+    shorter, longer = min(height, width), max(height, width)
+    new_shorter = size.shorter_edge
+    new_longer = int(new_shorter * longer / shorter)
+    if not new_shorter:
+        new_shorter, new_longer = int(size.longer_edge * shorter / longer), size.longer_edge
+    elif 0 < size.longer_edge < new_longer:
+        new_shorter, new_longer = int(size.longer_edge * new_shorter / new_longer), size.longer_edge
+    return (new_longer, new_shorter) if width <= height else (new_shorter, new_longer)
+
+
+@draws
+def draw(step: Any, seed: Any, plan: Any) -> bool:
+    size = machine.read(Size, step.distribution)
+    height, width = (size.height, size.width) if size.height else _size_by_edges(size, plan.height, plan.width)
+    add_action(plan, step, (size.filter, height, width, 0, 0, plan.height, plan.width))
+    plan.height, plan.width = height, width
+    return bool(min(height, width) > 0)
+
+
+@applies
+def apply(step: Any, drawn: int, canvas: Any) -> bool:
+    filter, new_height, new_width, top, left, height, width = machine.read(Drawn, drawn)
+    rows, columns = canvas.rows, canvas.columns
+    if step.arithmetic == structs.MASK:
+        filter = structs.NEAREST
+    windows.crop(canvas, top, left, height, width)
+    # The nearest pixel is not the same from the other side, so a flip cannot wait.
+    if filter >= structs.NEAREST and (rows.is_flipped or columns.is_flipped) and not windows.settle(canvas):
+        return False
+    if not windows.make_the_window_the_box(canvas):
+        return False
+    is_pillows_nearest = filter >= structs.NEAREST and step.arithmetic == structs.PILLOW
+    rows.filter = columns.filter = structs.PILLOWS_NEAREST if is_pillows_nearest else filter
+    rows.resized = rows.length = new_height
+    columns.resized = columns.length = new_width
+    canvas.resample, canvas.rounding = step.helper, machine.doubles_at(step.settings)[step.arithmetic]
+    canvas.is_settled = False
+    canvas.is_beyond_levels |= step.arithmetic == structs.FLOATS and filter == structs.BICUBIC
     return True
 
 
-@compilable
-def _size_by_edges(step: Any, height: int, width: int) -> tuple[int, int]:
-    shorter, longer = min(height, width), max(height, width)
-    new_shorter = step.shorter_edge
-    new_longer = int(new_shorter * longer / shorter)
-    if not new_shorter:
-        new_shorter, new_longer = int(step.longer_edge * shorter / longer), step.longer_edge
-    elif 0 < step.longer_edge < new_longer:
-        new_shorter, new_longer = int(step.longer_edge * new_shorter / new_longer), step.longer_edge
-    return (new_longer, new_shorter) if width <= height else (new_shorter, new_longer)
+def move(annotation: Any, operation: Operation, drawn: list[float]) -> Any:
+    filter, height, width = map(int, drawn[:3])
+    modes = filter_modes()
+    interpolation = modes.NEAREST_EXACT if filter == structs.NEAREST_EXACT else modes.NEAREST
+    return v2_functions().resize(annotation, [height, width], interpolation=interpolation)

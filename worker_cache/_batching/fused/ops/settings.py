@@ -1,65 +1,92 @@
-"""The settings of a step that moves pixels, and the checks that reading them shares."""
+"""Reads the options that several steps have."""
 
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple
+import sys
+from typing import Any
 
-from worker_cache._batching.fused import structs
-from worker_cache._codec import pixels
+import torch
 
-_FILTERS = {"bilinear": structs.BILINEAR, 2: structs.BILINEAR, "bicubic": structs.BICUBIC, 3: structs.BICUBIC}
+from worker_cache._batching.fused.engine import structs
+from worker_cache._batching.fused.ops.operation import BYTES, PILLOW, Fill, Fills, Operation, require
+
+V2_MODULES = "torchvision.transforms.v2."
+#: By torchvision's name and by Pillow's number.
+FILTERS = {
+    "bilinear": structs.BILINEAR,
+    2: structs.BILINEAR,
+    "bicubic": structs.BICUBIC,
+    3: structs.BICUBIC,
+    "nearest": structs.NEAREST,
+    0: structs.NEAREST,
+    "nearest-exact": structs.NEAREST_EXACT,
+}
 #: No real image has an edge as long as this, and shorter ones cannot overflow in the compiled code.
 LONGEST_EDGE = 1 << 24
 
 
-class Geometric(NamedTuple):
-    """A step that moves pixels. From `kind` on, the fields are those of `structs.STEP`."""
-
-    is_v2: bool
-    #: The kinds of image on which the compiled code does what this step does.
-    takes: tuple[str, ...]
-    #: The value of constant padding, for all channels or for each.
-    fill: tuple[float, ...]
-    kind: int
-    height: int = 0
-    width: int = 0
-    shorter_edge: int = 0
-    longer_edge: int = 0
-    filter: int = structs.BILINEAR
-    left: int = 0
-    top: int = 0
-    right: int = 0
-    bottom: int = 0
-    pad_if_needed: bool = False
-    mode: int = structs.CONSTANT
-    probability: float = 0
-    least_area: float = 0
-    most_area: float = 0
-    least_ratio: float = 0
-    most_ratio: float = 0
+def is_v2(step: Any) -> bool:
+    return type(step).__module__.startswith(V2_MODULES)
 
 
-def require(condition: object) -> None:
-    """A step whose settings fail this runs as it is."""
-    if not condition:
-        raise ValueError
+def v2_functions() -> Any:
+    """Masks and boxes are moved only for steps of v2, so this has been imported."""
+    return sys.modules[f"{V2_MODULES}functional"]
 
 
-def lengths(setting: Any, least: int = 1) -> list[int]:
-    lengths = list(map(operator.index, setting if isinstance(setting, (list, tuple)) else [setting]))
-    require(least <= min(lengths) and max(lengths) < LONGEST_EDGE)
-    return lengths
+def filter_modes() -> Any:
+    return sys.modules["torchvision.transforms"].InterpolationMode
 
 
-def _filter(interpolation: Any) -> int:
-    if isinstance(interpolation, (list, tuple)):
-        require(sorted(map(_filter, interpolation)) == [structs.BILINEAR, structs.BICUBIC])
-        return structs.EITHER_FILTER
-    return _FILTERS[getattr(interpolation, "value", interpolation)]
+def lengths(step: Any, option: str, least: int = 1) -> list[int]:
+    setting = getattr(step, option)
+    found = list(map(operator.index, setting if isinstance(setting, (list, tuple)) else [setting]))
+    require(least <= min(found) and max(found) < LONGEST_EDGE, step, option)
+    return found
 
 
-def with_filter(step: Any, operation: Geometric) -> Geometric:
-    # Pillow always antialiases. timm's step has no such setting, and leaves it on.
-    takes = operation.takes if getattr(step, "antialias", True) is True else (pixels.PIL,)
-    return operation._replace(takes=takes, filter=_filter(step.interpolation))
+def bounds(step: Any, option: str, least: float = -LONGEST_EDGE) -> tuple[float, float]:
+    low, high = map(float, getattr(step, option))
+    require(least <= low <= high < LONGEST_EDGE, step, option)
+    return low, high
+
+
+def filters_of(step: Any, interpolation: Any, option: str = "interpolation") -> list[int]:
+    """timm may give several, of which it picks one for each sample."""
+    given = interpolation if isinstance(interpolation, (list, tuple)) else [interpolation]
+    names = [getattr(each, "value", each) for each in given]
+    require(names and FILTERS.keys() >= set(names), step, option)
+    return [FILTERS[name] for name in names]
+
+
+def _fill(value: Any) -> Fill:
+    if value is None:
+        return None
+    return tuple(map(float, value if isinstance(value, (list, tuple)) else [value]))
+
+
+def one_fill(value: Any) -> Fills:
+    return Fills(*[_fill(value)] * len(Fills._fields))
+
+
+def fills_of(step: Any) -> Fills:
+    if not is_v2(step):
+        return one_fill(step.fill)
+    from PIL import Image
+
+    # v2 works with a table by type, which it has made from the argument.
+    tv_tensors, table = sys.modules["torchvision.tv_tensors"], step._fill
+    types = (Image.Image, torch.Tensor, tv_tensors.Image, tv_tensors.Mask)
+    fills = [table.get(cls, table.get("others")) for cls in types]
+    return Fills(*map(_fill, fills))
+
+
+def mask_fill(operation: Operation) -> Any:
+    """As torchvision's functions take it."""
+    fill = operation.fills.mask
+    return fill and (fill[0] if len(fill) == 1 else list(fill))
+
+
+def on_floats_only_in_v2(step: Any, operation: Operation) -> Operation:
+    return operation if is_v2(step) else operation._replace(takes=(PILLOW, BYTES))

@@ -1,0 +1,146 @@
+"""Turns operations into the tables that the kernels run, and runs those."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from worker_cache._batching.fused.engine import batches, structs
+from worker_cache._batching.fused.engine.flushing import flush
+from worker_cache._batching.fused.engine.kernels import Kernel
+from worker_cache._batching.fused.engine.structs import Table
+from worker_cache._batching.fused.engine.writing import write
+from worker_cache._batching.fused.levels import Levels
+from worker_cache._batching.fused.ops.operation import Operation
+from worker_cache._codec.arrays import Allocate, allocated
+from worker_cache._codec.pixels import PixelColumns
+
+_MOST_CHANNELS = 3
+
+
+@functools.cache
+def entry_points() -> tuple[Callable[..., int], Callable[..., int]]:
+    """Drawing is too brief to be worth handing the GIL to another thread. Rendering releases it."""
+    number = ctypes.c_uint64
+    draw = ctypes.PYFUNCTYPE(number, *[number] * len(batches.draw.parameters))(batches.draw.address)
+    render = ctypes.CFUNCTYPE(number, *[number] * len(batches.render.parameters))(batches.render.address)
+    return draw, render
+
+
+def _address(kernel: Kernel | None) -> int:
+    return 0 if kernel is None else kernel.address
+
+
+def compile_kernels(operations: Iterable[Operation]) -> None:
+    parts = [part for operation in operations for part in operation.with_all_parts()]
+    own = [kernel for part in parts for kernel in (part.draw, part.apply, part.helper)]
+    for kernel in (batches.draw, batches.render, flush, write, *own):
+        _address(kernel)
+
+
+class Placed(NamedTuple):
+    """An operation, the place in its pipeline of the step that it belongs to, and what the image is by then."""
+
+    operation: Operation
+    position: int
+    levels: Levels
+
+
+class Drawn(NamedTuple):
+    """What is to be done to each image of a batch, and the size that they all have afterwards."""
+
+    images: Table
+    actions: Table
+    height: int
+    width: int
+
+
+def table_of(images: PixelColumns, count: int) -> Table:
+    table = np.empty(count, structs.IMAGE)
+    table["channels"] = images.form.channels
+    for name in ("address", "size", "height", "width", "is_planar"):
+        table[name] = getattr(images, name)
+    return table
+
+
+class Program:
+    """It holds addresses, and so is good only for this process and its forks."""
+
+    def __init__(self, placed: Sequence[Placed], result: Levels) -> None:
+        #: What each row of the table was made from. The pipeline's own steps come first, and then their parts.
+        self.rows = list(placed)
+        first_parts = []
+        for row in self.rows:
+            first_parts.append(len(self.rows))
+            self.rows += [row._replace(operation=part) for part in row.operation.parts]
+        self._step_count, self._most_actions = len(placed), sum(each.operation.most_actions() for each in placed)
+        self._steps = np.zeros(len(self.rows), structs.STEP)
+        #: The tables hold only addresses, so this keeps the memory alive.
+        self._memory: list[Table] = []
+        for number, (row, first_part) in enumerate(zip(self.rows, first_parts, strict=True)):
+            self._fill_in(number, row, first_part)
+        self._depth, self._dtype = result.channels, np.dtype(np.uint8 if result.are_bytes else np.float32)
+        self._canvas = np.zeros(1, structs.CANVAS)
+        self._canvas["flush"], self._canvas["write"] = flush.address, write.address
+        self._canvas["output"]["layout"] = structs.PLANAR_BYTES if result.are_bytes else structs.PLANAR_FLOATS
+        self._canvas["output"]["channels"] = self._channels(result, np.zeros(1))
+        self._steps_address = self._steps.ctypes.data
+
+    def _fill_in(self, number: int, row: Placed, first_part: int) -> None:
+        step, operation, levels = self._steps[number], row.operation, row.levels
+        is_skipped = levels.is_a_mask and operation.move is None
+        fill = None if is_skipped else levels.fill_of(operation)
+        step["number"], step["position"] = number, row.position
+        step["draw"], step["distribution"] = operation.draw.address, self._kept(np.array(operation.distribution, float))
+        step["apply"], step["settings"] = _address(operation.apply), self._kept(np.array(operation.settings, float))
+        step["helper"], step["needs_tile"] = _address(operation.helper), operation.needs_tile
+        step["parts"], step["part_count"] = self._steps[first_part:].ctypes.data, len(operation.parts)
+        step["arithmetic"], step["has_fill"] = levels.arithmetic(is_v2=operation.is_v2), fill is not None
+        step["channels"] = self._channels(levels, levels.levels_of(fill))
+        if is_skipped:
+            step["apply"] = 0
+
+    def _channels(self, levels: Levels, fill: Table) -> int:
+        channels = np.zeros(_MOST_CHANNELS, structs.CHANNEL)
+        channels["scale"], channels["shift"], channels["fill"] = levels.scale, levels.shift, fill
+        return self._kept(channels)
+
+    def _kept(self, table: Table) -> int:
+        self._memory.append(table)
+        return table.ctypes.data
+
+    def draw(self, images: Table, seed: int, first_place: int) -> Drawn | None:
+        """None if the results would differ in size, or an image has to go through the real steps."""
+        actions, plan = np.empty(len(images) * self._most_actions, structs.ACTION), np.zeros(1, structs.PLAN)
+        plan["actions"] = actions.ctypes.data
+        draw, _ = entry_points()
+        steps = self._steps_address, self._step_count
+        if not draw(*steps, images.ctypes.data, len(images), seed, first_place, plan.ctypes.data):
+            return None
+        height, width, _, count = plan.item()
+        return Drawn(images, actions[:count], height, width)
+
+    def render(self, drawn: Drawn, allocate: Allocate) -> Table | None:
+        """The results, channels first. None if an image has to go through the real steps after all."""
+        images, actions, height, width = drawn
+        memory = allocated(len(images) * self._depth * height * width * self._dtype.itemsize, allocate)
+        canvas = self._canvas.copy()
+        output = canvas["output"]
+        output["address"], output["plane"] = memory.ctypes.data, height * width
+        _, render = entry_points()
+        if not render(self._steps_address, images.ctypes.data, len(images), actions.ctypes.data, canvas.ctypes.data):
+            return None
+        return np.ndarray((len(images), self._depth, height, width), self._dtype, memory)
+
+    def actions_by_image(self, drawn: Drawn) -> Iterator[list[tuple[Placed, list[float]]]]:
+        actions = list(
+            zip(map(self.rows.__getitem__, drawn.actions["step"]), drawn.actions["drawn"].tolist(), strict=True)
+        )
+        start = 0
+        for count in drawn.images["action_count"].tolist():
+            yield actions[start : start + count]
+            start += count
