@@ -43,11 +43,43 @@ def up_to(seed: Any, number: int, highest: int) -> int:
     return int(uniform(seed, number, 0.0, highest + 1.0))
 
 
+def _layers(count: int, widest: float, area: float) -> Any:
+    """The half widths of a stack of equal rectangles that covers the bell curve. The lowest stands for the tail too."""
+    widths = [area / math.exp(-widest * widest / 2), widest]
+    while len(widths) < count:
+        widths.append(math.sqrt(-2 * math.log(area / widths[-1] + math.exp(-(widths[-1] ** 2) / 2))))
+    return np.array([*widths, 0.0])
+
+
+_TAIL = 3.6541528853610088
+_LAYERS = _layers(256, _TAIL, 0.00492867323399)
+
+
 @helper
-def normal(seed: Any) -> float:
-    """By the method of Box and Muller."""
-    radius = math.sqrt(-2 * math.log(1 - uniform(seed, 0, 0.0, 1.0)))
-    return radius * math.cos(uniform(seed, 1, 0.0, 2 * math.pi))
+def _beyond_the_layers(seed: Any) -> float:
+    attempt = 0
+    while True:
+        extra = -math.log(1 - uniform(seed, attempt, 0.0, 1.0)) / _TAIL
+        if -2 * math.log(1 - uniform(seed, attempt + 1, 0.0, 1.0)) > extra * extra:
+            return _TAIL + extra
+        attempt += 2
+
+
+@helper
+def normal(seed: Any, number: int) -> float:
+    """By the ziggurat of Marsaglia and Tsang, which nearly always takes one look into a table."""
+    bits = scrambled(seed, number)
+    while True:
+        layer = bits & np.uint64(255)
+        outer, inner = _LAYERS[layer], _LAYERS[layer + np.uint64(1)]
+        x = float(np.int64(bits) * 2.0**-63 * outer)
+        if abs(x) < inner:
+            return x
+        if not layer:
+            return math.copysign(_beyond_the_layers(bits), x)
+        if uniform(bits, 0, math.exp(-outer * outer / 2), math.exp(-inner * inner / 2)) < math.exp(-x * x / 2):
+            return x
+        bits = scrambled(bits, 1)
 
 
 @helper

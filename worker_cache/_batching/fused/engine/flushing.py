@@ -7,37 +7,39 @@ from typing import Any
 from worker_cache._batching.fused.engine import machine, structs, windows
 from worker_cache._batching.fused.engine.kernels import NUMBER, helper, kernel
 from worker_cache._batching.fused.engine.memory import nearest_level, reserve
+from worker_cache._batching.fused.engine.writing import scaling_of
 
 _TARGET_SIZE = structs.TARGET.itemsize
 
 
 @helper
-def _gather_row(row: int, columns: Any, step: int, window: int) -> None:
-    """Copy the window's part of a row of the box, in which a pixel has `step` bytes."""
+def _repeat_sides(columns: Any, step: int, row: int, window: int) -> None:
     first, count = windows.visible(columns)
-    start = window - columns.first * step
-    machine.copy(start + first * step, row + first * step, count * step)
-    if columns.mode == structs.CONSTANT:
-        return
     for x in range(columns.first, columns.first + columns.length):
         if not first <= x < first + count:
-            machine.copy(start + x * step, row + windows.repeated(x, columns.resized, columns.mode) * step, step)
+            source = row + windows.repeated(x, columns.resized, columns.mode) * step
+            machine.copy(window + (x - columns.first) * step, source, step)
 
 
 @helper
 def _gather(canvas: Any, window: int) -> None:
-    rows, columns = canvas.rows, canvas.columns
+    """Copy the window's pixels, and the padding that repeats them."""
+    rows, columns, mode = canvas.rows, canvas.columns, canvas.rows.mode
     step = 1 if canvas.is_planar else canvas.depth
+    source_pitch, pitch, height, top = canvas.width * step, columns.length * step, rows.length, rows.first
+    first_column, width = windows.visible(columns)
+    first_row, count = windows.visible(rows) if mode == structs.CONSTANT else (top, height)
+    skipped, margin, size = first_column * step, (first_column - columns.first) * step, width * step
+    # Writing the pixels backwards flips both axes, so the rows are turned over to make up for that.
+    is_turned_over = rows.is_flipped != columns.is_flipped
     for plane in range(canvas.depth if canvas.is_planar else 1):
-        for y in range(rows.length):
-            row = windows.repeated(rows.first + y, rows.resized, rows.mode)
-            if rows.mode == structs.CONSTANT and row != rows.first + y:
-                continue
-            source = (plane * canvas.height + rows.box_start + row) * canvas.width + columns.box_start
-            # Writing the pixels backwards flips both axes, so the rows are turned over to make up for that.
-            place = rows.length - 1 - y if rows.is_flipped != columns.is_flipped else y
-            at = (plane * rows.length + place) * columns.length
-            _gather_row(canvas.pixels + source * step, columns, step, window + at * step)
+        box = canvas.pixels + (plane * canvas.height + rows.box_start) * source_pitch + columns.box_start * step
+        for y in range(first_row, first_row + count):
+            row = box + (y if mode == structs.CONSTANT else windows.repeated(y, rows.resized, mode)) * source_pitch
+            line = window + (plane * height + (height - 1 - (y - top) if is_turned_over else y - top)) * pitch
+            machine.copy(line + margin, row + skipped, size)
+            if mode != structs.CONSTANT:
+                _repeat_sides(columns, step, row, line)
 
 
 @helper
@@ -61,27 +63,31 @@ def _copy(canvas: Any, target: Any) -> Any:
 
 
 @helper
-def _fill_borders(canvas: Any, target: Any) -> None:
-    rows, columns = canvas.rows, canvas.columns
+def _fill_borders_of(plane: Any, value: Any, rows: Any, columns: Any) -> None:
     (first_row, height), (first_column, width) = windows.visible(rows), windows.visible(columns)
     top, left = windows.place_of(rows, first_row, height), windows.place_of(columns, first_column, width)
-    if not width:
-        height = 0
+    pitch, area = columns.length, rows.length * columns.length
+    first = top * pitch + left if height and width else area
+    for at in range(first):
+        plane[at] = value
+    # Between two rows of the image lies the padding to the right of one and to the left of the next.
+    for y in range(height - 1 if 0 < width < pitch else 0):
+        for at in range(first + y * pitch + width, first + (y + 1) * pitch):
+            plane[at] = value
+    for at in range(first + (height - 1) * pitch + width if first < area else area, area):
+        plane[at] = value
+
+
+@helper
+def _fill_borders(canvas: Any, target: Any) -> None:
     for channel in range(canvas.depth):
-        fill = machine.record_at(canvas.padding, structs.CHANNEL, channel).fill
-        settings = machine.record_at(target.channels, structs.CHANNEL, channel)
-        value, level = fill * settings.scale + settings.shift, nearest_level(fill)
-        # The padding is one run of pixels before each row of the image, and one after the last.
-        start = channel * target.plane
-        for y in range(height + 1):
-            stop = channel * target.plane + ((top + y) * columns.length + left if y < height else target.plane)
-            if target.layout == structs.PLANAR_FLOATS:
-                floats = machine.floats_at(target.address)
-                for at in range(start, stop):
-                    floats[at] = value
-            else:
-                machine.fill(target.address + start, level, stop - start)
-            start = stop + width
+        fill, start = machine.record_at(canvas.padding, structs.CHANNEL, channel).fill, channel * target.plane
+        if target.layout == structs.PLANAR_FLOATS:
+            scale, shift = scaling_of(target, channel)
+            floats = machine.floats_at(target.address + 4 * start)
+            _fill_borders_of(floats, fill * scale + shift, canvas.rows, canvas.columns)
+        else:
+            _fill_borders_of(machine.bytes_at(target.address + start), nearest_level(fill), canvas.rows, canvas.columns)
 
 
 @kernel(structs.CANVAS, NUMBER)

@@ -66,3 +66,5 @@ def kernel(*parameters: np.dtype[Any]) -> Callable[[Callable[..., bool]], Kernel
 draws = kernel(structs.STEP, SEED, structs.PLAN)
 #: Given its step, the address of what was drawn and the canvas, it does one action.
 applies = kernel(structs.STEP, NUMBER, structs.CANVAS)
+#: Given a step, a matrix, a filter and the canvas, it maps the tile through the matrix.
+warps = kernel(structs.STEP, structs.MATRIX, NUMBER, structs.CANVAS)

@@ -36,9 +36,10 @@ def clamped(value: Any) -> Any:
 
 @helper
 def level_below(value: Any) -> Any:
-    return np.uint8(np.int32(clamped(value)))
+    """The value must fit into 32 bits."""
+    return np.uint8(min(max(np.int32(value), np.int32(0)), np.int32(255)))
 
 
 @helper
 def nearest_level(value: Any) -> Any:
-    return np.uint8(np.int32(np.rint(clamped(value))))
+    return level_below(np.rint(value))

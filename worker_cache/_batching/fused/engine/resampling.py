@@ -11,6 +11,7 @@ from worker_cache._batching.fused.engine import machine, structs, windows
 from worker_cache._batching.fused.engine.kernels import helper, kernel
 from worker_cache._batching.fused.engine.memory import clamped, nearest_level, reserve
 from worker_cache._batching.fused.engine.sums import add_up
+from worker_cache._batching.fused.engine.writing import scaling_of, take_apart, write_plane
 
 #: Rows are filtered four at a time, so that they share the work of loading each weight.
 _BAND = 4
@@ -120,12 +121,12 @@ def _filter_width(
 
 @helper
 def _write_unrounded(line: Any, count: int, depth: int, target: Any, at: int) -> None:
-    for channel in range(depth):
-        settings = machine.record_at(target.channels, structs.CHANNEL, channel)
-        scale, shift = settings.scale, settings.shift
-        floats = machine.floats_at(target.address + 4 * (channel * target.plane + at))
-        for x in range(count):
-            floats[x] = line[x * depth + channel] * scale + shift
+    floats = machine.floats_at(target.address + 4 * at)
+    if depth == 1:
+        write_plane(line, count, floats, scaling_of(target, 0), 0)
+    else:
+        scalings = scaling_of(target, 0), scaling_of(target, 1), scaling_of(target, 2)
+        take_apart(line, count, floats, target.plane, scalings, 0)
 
 
 @helper

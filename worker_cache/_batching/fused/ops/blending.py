@@ -9,11 +9,21 @@ import numpy as np
 from worker_cache._batching.fused.engine import structs
 from worker_cache._batching.fused.engine.kernels import helper
 from worker_cache._batching.fused.engine.memory import level_below, plane_of
+from worker_cache._batching.fused.ops.amounts import amount_at
 
 #: The shares of red, green and blue in grey, and what is added before the fraction is dropped.
 _PILLOWS_GREY = tuple(np.float32(share / 65536) for share in (19595, 38470, 7471, 32768))
 _GREY_OF_BYTES = tuple(map(np.float32, (0.2989, 0.587, 0.114, 0)))
 _GREY_OF_FLOATS = (*_GREY_OF_BYTES[:3], np.float32(0.5))
+
+
+#: A larger factor changes no result, and its products would not fit into 32 bits.
+_LARGEST_FACTOR = 2.0**20
+
+
+@helper
+def factor_at(drawn: int) -> Any:
+    return np.float32(min(amount_at(drawn), _LARGEST_FACTOR))
 
 
 @helper

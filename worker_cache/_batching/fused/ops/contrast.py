@@ -8,8 +8,8 @@ import numpy as np
 
 from worker_cache._batching.fused.engine import machine, structs
 from worker_cache._batching.fused.engine.kernels import applies, helper
-from worker_cache._batching.fused.ops.amounts import amount_at, effect
-from worker_cache._batching.fused.ops.blending import blend_with_a_level, grey_of, grey_shares
+from worker_cache._batching.fused.ops.amounts import effect
+from worker_cache._batching.fused.ops.blending import blend_with_a_level, factor_at, grey_of, grey_shares
 
 
 @helper
@@ -33,7 +33,7 @@ def apply(step: Any, drawn: int, canvas: Any) -> bool:
     mean = _mean_grey(step, canvas)
     if step.arithmetic == structs.PILLOW:
         mean = np.floor(mean + 0.5)
-    blend_with_a_level(step, canvas, np.float32(mean), np.float32(amount_at(drawn)))
+    blend_with_a_level(step, canvas, np.float32(mean), factor_at(drawn))
     return True
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from worker_cache._batching.fused.engine import machine, structs, windows
 from worker_cache._batching.fused.engine.drawing import add_action, happens, normal, scrambled, uniform, up_to
 from worker_cache._batching.fused.engine.kernels import applies, draws, helper
-from worker_cache._batching.fused.engine.noise import fill_with_noise
 from worker_cache._batching.fused.ops.operation import (
     BYTES,
     ERASED_FLOATS,
@@ -119,11 +118,12 @@ def _erase_floats(step: Any, content: int, values: Any, box: Drawn, canvas: Any)
         scale = last.scale / here.scale
         shift = last.shift - here.shift * scale
         seed = scrambled(np.uint64(box.seed), channel)
-        value = np.float32(normal(seed) if content == _A_COLOUR else values[channel]) * scale + shift
+        value = np.float32(normal(seed, 0) if content == _A_COLOUR else values[channel]) * scale + shift
         for y in range(box.top, box.top + box.height):
             floats = machine.floats_at(output.address + 4 * (channel * output.plane + y * width + box.left))
             if content == _NOISE:
-                fill_with_noise(floats, box.width, scrambled(seed, y), scale, shift)
+                for x in range(box.width):
+                    floats[x] = np.float32(normal(seed, y * width + x)) * scale + shift
             else:
                 for x in range(box.width):
                     floats[x] = value

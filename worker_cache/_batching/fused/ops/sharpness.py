@@ -9,8 +9,8 @@ import numpy as np
 from worker_cache._batching.fused.engine import machine
 from worker_cache._batching.fused.engine.kernels import applies
 from worker_cache._batching.fused.engine.memory import reserve
-from worker_cache._batching.fused.ops.amounts import amount_at, effect, exactly
-from worker_cache._batching.fused.ops.blending import blend, rounding_of
+from worker_cache._batching.fused.ops.amounts import effect, exactly
+from worker_cache._batching.fused.ops.blending import blend, factor_at, rounding_of
 from worker_cache._batching.fused.ops.operation import Operation, require
 from worker_cache._batching.fused.ops.random_apply import sometimes
 
@@ -26,7 +26,7 @@ def read(step: Any) -> Operation:
 @applies
 def apply(step: Any, drawn: int, canvas: Any) -> bool:
     height, width = canvas.height, canvas.width
-    factor, rounding = np.float32(amount_at(drawn)), rounding_of(step)
+    factor, rounding = factor_at(drawn), rounding_of(step)
     if min(height, width) <= 2:
         return True
     if not reserve(canvas.scratch, height * width):

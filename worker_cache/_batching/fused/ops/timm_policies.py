@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from worker_cache._batching.fused.engine import machine, structs
-from worker_cache._batching.fused.engine.drawing import add_action, happens, normal, scrambled, uniform
+from worker_cache._batching.fused.engine.drawing import add_action, happens, normal, uniform
 from worker_cache._batching.fused.engine.kernels import draws
 from worker_cache._batching.fused.ops import (
     autocontrast,
@@ -158,7 +158,7 @@ def draw(step: Any, seed: Any, plan: Any) -> bool:
     if strengths.deviation == math.inf:
         level = uniform(seed, 0, 0.0, strengths.mean)
     else:
-        level = strengths.mean + strengths.deviation * normal(scrambled(seed, 0))
+        level = strengths.mean + strengths.deviation * normal(seed, 0)
     term = max(0.0, min(level, strengths.highest)) * strengths.slope
     if strengths.is_whole:
         term = np.trunc(term)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from worker_cache._batching.fused.engine import machine, structs, warping
+from worker_cache._batching.fused.engine import machine, nearest_warp, smooth_warp, structs
 from worker_cache._batching.fused.engine.kernels import Kernel, helper
 from worker_cache._batching.fused.ops.amounts import effect
 from worker_cache._batching.fused.ops.operation import PILLOW, Fills, Operation, require
@@ -27,7 +27,7 @@ class Sampling(NamedTuple):
 
     def effect(self, apply: Kernel, settings: tuple[float, ...]) -> Operation:
         """The settings of every warp begin with its filter."""
-        helper = warping.to_the_nearest if self.filter == structs.NEAREST else warping.smoothly
+        helper = nearest_warp.warp if self.filter == structs.NEAREST else smooth_warp.warp
         operation = effect(apply, settings=(self.filter, *settings), helper=helper, fills=self.fills)
         if self.filter == structs.BICUBIC:
             return operation._replace(takes=(PILLOW,), narrowed_by="interpolation='bicubic'")

@@ -1,4 +1,4 @@
-"""Maps the tile through an affine matrix, as Pillow's `transform` or torch's `grid_sample` does."""
+"""Maps the tile through an affine matrix, with a bilinear or bicubic filter, as Pillow or torch does."""
 
 from __future__ import annotations
 
@@ -8,80 +8,15 @@ from typing import Any
 import numpy as np
 
 from worker_cache._batching.fused.engine import machine, structs
-from worker_cache._batching.fused.engine.kernels import NUMBER, helper, kernel
+from worker_cache._batching.fused.engine.kernels import helper, warps
 from worker_cache._batching.fused.engine.memory import level_below, nearest_level, plane_of, reserve
+from worker_cache._batching.fused.engine.sums import add_up
 
 _ZERO, _HALF, _ONE = np.float32(0), np.float32(0.5), np.float32(1)
 #: Keeps a sum of weights that falls just short of 1 from costing a level.
 _NUDGE = np.float32(1e-3)
 #: The pixels around the image that a filter may read.
 _MARGIN = 3
-warps = kernel(structs.STEP, structs.MATRIX, NUMBER, structs.CANVAS)
-
-
-@helper
-def _trace_like_torch(matrix: Any, y: int, width: int, height: int, xs: Any, ys: Any) -> None:
-    """torch works in single precision, from the centre, in halves of the image. Its rounding decides many ties."""
-    half_width, half_height = np.float32(width / 2), np.float32(height / 2)
-    x_offset = np.float32(matrix.xx * half_width + matrix.xy * half_height + matrix.x - half_width) / half_width
-    y_offset = np.float32(matrix.yx * half_width + matrix.yy * half_height + matrix.y - half_height) / half_height
-    xx, xy = np.float32(matrix.xx) / half_width, np.float32(matrix.xy) / half_width
-    yx, yy = np.float32(matrix.yx) / half_height, np.float32(matrix.yy) / half_height
-    down = np.float32(y) + _HALF - half_height
-    for x in range(width):
-        across = np.float32(np.int32(x)) + _HALF - half_width
-        grid_x = machine.multiply_add(down, xy, across * xx) + x_offset
-        grid_y = machine.multiply_add(down, yy, across * yx) + y_offset
-        xs[x] = machine.multiply_add(grid_x + _ONE, half_width, -_HALF)
-        ys[x] = machine.multiply_add(grid_y + _ONE, half_height, -_HALF)
-
-
-@helper
-def _fixed(number: float, unit: float) -> float:
-    return math.floor(number * unit + 0.5) / unit
-
-
-@helper
-def _trace_like_pillow(matrix: Any, y: int, width: int, unit: float, xs: Any, ys: Any) -> None:
-    """Gives the pixel that each centre falls into, from a matrix that is rounded to parts of a `unit`."""
-    xx, yx = _fixed(matrix.xx, unit), _fixed(matrix.yx, unit)
-    first_x = _fixed(matrix.x + matrix.xx / 2 + matrix.xy / 2, unit) + y * _fixed(matrix.xy, unit)
-    first_y = _fixed(matrix.y + matrix.yx / 2 + matrix.yy / 2, unit) + y * _fixed(matrix.yy, unit)
-    for x in range(width):
-        xs[x] = np.floor(first_x + np.int32(x) * xx)
-        ys[x] = np.floor(first_y + np.int32(x) * yx)
-
-
-@warps
-def to_the_nearest(step: Any, matrix: Any, filter: int, canvas: Any) -> bool:
-    height, width = canvas.height, canvas.width
-    area = height * width
-    # Each plane is followed by its fill, which is where a place outside the image points.
-    if area >= 1 << 31 or not reserve(canvas.scratch, 12 * width + 3 * (area + 1)):
-        return False
-    xs, ys = machine.floats_at(canvas.scratch.address), machine.floats_at(canvas.scratch.address + 4 * width)
-    places, planes = machine.integers_at(canvas.scratch.address + 8 * width), canvas.scratch.address + 12 * width
-    for channel in range(canvas.depth):
-        plane = planes + channel * (area + 1)
-        machine.copy(plane, canvas.pixels + channel * area, area)
-        machine.bytes_at(plane)[area] = nearest_level(machine.record_at(step.channels, structs.CHANNEL, channel).fill)
-    # Pillow turns and shears in fixed point, with 16 bits after the point.
-    unit = 2.0**16 if matrix.xy or matrix.yx else 2.0**32
-    for y in range(height):
-        if step.arithmetic == structs.PILLOW:
-            _trace_like_pillow(matrix, y, width, unit, xs, ys)
-        else:
-            _trace_like_torch(matrix, y, width, height, xs, ys)
-        for x in range(width):
-            column, row = np.rint(xs[x]), np.rint(ys[x])
-            is_inside = (column >= 0) & (column < np.float32(width)) & (row >= 0) & (row < np.float32(height))
-            places[x] = np.int32(row) * width + np.int32(column) if is_inside else area
-        for channel in range(canvas.depth):
-            source = machine.bytes_at(planes + channel * (area + 1))
-            line = machine.bytes_at(canvas.pixels + channel * area + y * width)
-            for x in range(width):
-                line[x] = source[places[x]]
-    return True
 
 
 @helper
@@ -170,9 +105,56 @@ def _sample_linear(padded: Any, pitch: int, places: Any, fractions: Any, width: 
         machine.store(results, 4 * x, machine.add_weighted_at_once(total, columns, 4, across))
 
 
+@helper
+def _weigh(fraction: float, filter: int, weights: Any) -> None:
+    """Four weights, for the pixels from the one before a place's own on."""
+    if filter == structs.BICUBIC:
+        weights[0] = fraction
+        _cubic_weights(weights, weights, 1)
+    else:
+        weights[0], weights[1], weights[2], weights[3] = 0, 1 - fraction, fraction, 0
+
+
+@helper
+def _slide_rows(step: Any, matrix: Any, filter: int, canvas: Any) -> bool:
+    """Pillow's result where each row is only shifted, so that all of its pixels have the same weights."""
+    height, width = canvas.height, canvas.width
+    size = (height + 2 * _MARGIN) * width
+    if not reserve(canvas.scratch, 8 * (width + _MARGIN) + size):
+        return False
+    results, line = machine.floats_at(canvas.scratch.address), canvas.scratch.address + 4 * (width + _MARGIN)
+    old, floats = line + 4 * (width + _MARGIN) + _MARGIN * width, machine.floats_at(line)
+    across, down = machine.floats_at(machine.on_the_stack(16)), machine.floats_at(machine.on_the_stack(16))
+    rows_up = math.floor(matrix.y)
+    _weigh(matrix.y - rows_up, filter, down)
+    for channel in range(canvas.depth):
+        plane = canvas.pixels + channel * height * width
+        fill = nearest_level(machine.record_at(step.channels, structs.CHANNEL, channel).fill)
+        for y in range(-_MARGIN, height + _MARGIN):
+            machine.copy(old + y * width, plane + min(max(y, 0), height - 1) * width, width)
+        machine.fill(plane, fill, height * width)
+        for y in range(height):
+            shift = matrix.xy * (y + 0.5) + matrix.x
+            if not 0 <= y + 0.5 + matrix.y < height or not abs(shift) < width:
+                continue
+            first, stop = max(math.ceil(-shift - 0.5), 0), min(math.ceil(width - shift - 0.5), width)
+            add_up(machine.bytes_at(old + (y + rows_up - 1) * width), width, down, 4, floats, width)
+            for x in range(_MARGIN):
+                floats[-1 - x], floats[width + x] = floats[0], floats[width - 1]
+            columns_back = math.floor(shift)
+            _weigh(shift - columns_back, filter, across)
+            add_up(machine.floats_at(line + 4 * (first + columns_back - 1)), 1, across, 4, results, stop - first)
+            levels = machine.bytes_at(plane + y * width + first)
+            for x in range(stop - first):
+                levels[x] = level_below(results[x] + _NUDGE)
+    return True
+
+
 @warps
-def smoothly(step: Any, matrix: Any, filter: int, canvas: Any) -> bool:
+def warp(step: Any, matrix: Any, filter: int, canvas: Any) -> bool:
     height, width, is_pillow = canvas.height, canvas.width, step.arithmetic == structs.PILLOW
+    if is_pillow and matrix.xx == 1 and matrix.yx == 0 and matrix.yy == 1:
+        return _slide_rows(step, matrix, filter, canvas)
     pitch = 4 * (width + 2 * _MARGIN)
     size = pitch * (height + 2 * _MARGIN)
     if size >= 1 << 31 or not reserve(canvas.scratch, 64 * width + size):
