@@ -11,7 +11,8 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from worker_cache._batching.fused import segments
+from worker_cache._batching.fused import segments, stored_images
+from worker_cache._batching.fused.engine import structs
 from worker_cache._batching.fused.recipes import Draws, Recipe
 from worker_cache._codec import pixels
 
@@ -91,7 +92,7 @@ def fused_many(pipeline, image, count, seed=0):
     """What the kernels alone make of copies of an image, and the numbers that each one's actions drew."""
     form = pixels.form_of(image)
     segment, source = segment_of(pipeline, form), pixels.pixels_of(image, form)
-    drawn = segment.draw(pixels.columns_of([source]), count, Draws(seed).seed)
+    drawn = segment.program.draw(stored_images.table_of([source] * count), Draws(seed).seed, 0)
     results = drawn and segment.render(drawn, None)
     if not results:
         return None, None
@@ -106,7 +107,8 @@ def fused(pipeline, image, seed=0):
 def drawn_by(step, height, width, count=3000, form=pixels.Form(pixels.TENSOR, 3)):  # noqa: B008
     """For each of many images, the numbers that its actions drew."""
     segment = segment_of(step, form)
-    drawn = segment.draw(pixels.PixelColumns(form, 0, 1 << 40, height, width, False), count, height * width)
+    table = np.array([(0, 1 << 40, height, width, form.channels, False, 0)] * count, structs.IMAGE)
+    drawn = segment.program.draw(table, height * width, 0)
     return [[numbers for _, numbers in each] for each in segment.program.actions_by_image(drawn)]
 
 

@@ -16,16 +16,16 @@ from worker_cache._batching.fused import programs
 
 
 def share_outside(epoch: epochs.Epoch) -> float:
-    draw, render = programs.entry_points()
+    kernels = programs.entry_points()
     inside = []
 
     def timed(*arguments: Any) -> int:
         start = time.thread_time()
-        result = render(*arguments)
+        result = kernels.render(*arguments)
         inside.append(time.thread_time() - start)
         return result
 
-    with mock.patch.object(programs, "entry_points", lambda: (draw, timed)):
+    with mock.patch.object(programs, "entry_points", lambda: kernels._replace(render=timed)):
         start = time.process_time()
         epoch()
         return 1 - sum(inside) / (time.process_time() - start)

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from fusing import assert_close, fused, images, is_alike, normalize, photograph, picture, to_floats
+from fusing import as_levels, assert_close, fused, images, is_alike, normalize, photograph, picture, to_floats
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -37,7 +37,8 @@ def assert_alike_or_refused(library, image, step, in_floats=False):
         with pytest.raises(type(error)):
             Recipe(pipeline)(image, Draws(0))
     else:
-        assert is_alike(fused(pipeline, image)[0], want)
+        is_left_grey = type(step) is v1.Grayscale and step.num_output_channels == 3 and len(as_levels(want)) == 1
+        assert is_alike(Recipe(pipeline)(image, Draws(0)) if is_left_grey else fused(pipeline, image)[0], want)
 
 
 COLOUR_STEPS = {
@@ -100,6 +101,7 @@ filters = st.sampled_from([NEAREST, BILINEAR, BICUBIC])
 def test_a_rotation_is_alike(case, angle, filter, center, fill, in_floats):
     library, image = case
     filter = BILINEAR if filter == BICUBIC and (in_floats or not isinstance(image, Image.Image)) else filter
+    fill = fill[: pixels.form_of(image).channels] if type(fill) is tuple else fill
     fill = fill and np.divide(fill, 255).tolist() if in_floats else fill
     assert_alike_or_refused(library, image, library.RandomRotation(only(angle), filter, False, center, fill), in_floats)
 

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import default_collate
 
 from worker_cache._batching.fused import whole_batches
 from worker_cache._batching.fused.fusion import Fusion, inputs_of_calls
+from worker_cache._batching.fused.stored_images import StoredImage
 from worker_cache._batching.fused.whole_batches import Target
-from worker_cache._codec import columns, layout, pixels, small_samples
+from worker_cache._codec import columns, layout, small_samples
 from worker_cache._codec.arrays import Allocate
 from worker_cache._codec.columns import Bodies, Collator
 from worker_cache._codec.compare import difference
 from worker_cache._codec.deserialize import Plan, deserialize
 from worker_cache._codec.layout import Kind, Node
-from worker_cache._codec.pixels import PixelColumns, PixelPlan
+from worker_cache._codec.pixels import PixelPlan
 from worker_cache._errors import CacheError
 from worker_cache._records.disk.record import Record
 from worker_cache._records.found import BatchBodies
 from worker_cache._source import placeholders
+from worker_cache._source.placeholders import Path
 from worker_cache._source.plans import unpack_plan
 from worker_cache._source.split import Stored
 from worker_cache._torch import loaders
@@ -37,15 +39,10 @@ _SMALL_SAMPLE = 16 << 10
 class _Columns(NamedTuple):
     """How to read the bodies of one layout."""
 
-    #: Where the text of its strings starts.
-    texts_start: int
     #: Collates all but the images that are fused.
     collate: Collator
     #: For each of those images, where its result goes and how its pixels are found.
-    targets: tuple[Target, ...] = ()
-    images: tuple[Callable[[Bodies], PixelColumns | None], ...] = ()
-    #: For a split sample, what `Stored.plan` must be in every body.
-    split_plan: bytes | None = None
+    images: tuple[tuple[Target, StoredImage], ...] = ()
 
 
 class ColumnCollator:
@@ -66,19 +63,16 @@ class ColumnCollator:
         way = None if bodies is None else self._columns_for(records, fusion)
         if way is None or bodies is None:
             return None
-        # `Stored.plan` is the first field of its body.
-        if way.split_plan is not None and bodies.common_text(0, way.texts_start) != way.split_plan:
-            return None
-        batch = way.collate(bodies, allocate)
         if fusion is None:
-            return batch
-        images = [find(bodies) for find in way.images]
-        for (path, call, _), field in zip(way.targets, images, strict=True):
-            results = None if field is None else call.render(fusion, field, len(bodies), seed, allocate)
+            return way.collate(bodies, allocate)
+        rendered = {}
+        for (path, call, _), stored in way.images:
+            found = stored.found_in(bodies)
+            results = None if found is None else call.render(fusion, *found, seed, allocate)
             if results is None:
                 return None
-            batch = placeholders.put_in(batch, path, results.stacked())
-        return batch
+            rendered[path] = results
+        return whole_batches.put_into(way.collate(bodies, allocate), rendered)
 
     def small_samples(self, records: BatchBodies) -> list[Any] | None:
         """For samples that only transforms and the default collation get to see, because they share their memory."""
@@ -129,31 +123,38 @@ class ColumnCollator:
         if not _agrees(columns.collator(small, small.root, (), self._as_worker), body, deserialize(packed, body)):
             return None
         collate = columns.collator(plan, plan.root, (), self._as_worker)
-        return None if collate is None else _Columns(plan.size, collate)
+        return None if collate is None else _Columns(collate)
 
     def _fused_columns(self, example: Record, fusion: Fusion) -> _Columns | None:
         body, plan_for = memoryview(bytearray(example.body())), fusion.plan_for
         parts = whole_batches.taken_apart(fusion, deserialize(example.layout, body, plan_for=plan_for))
         targets = None if parts is None else parts.targets()
-        if parts is None or targets is None or plan_for is None or any(call.scene.annotations for call in parts.calls):
+        if parts is None or not targets or plan_for is None or any(call.scene.annotations for call in parts.calls):
             return None
         plan = plan_for(example.layout)
         if fusion.split is None:
-            rest, image_nodes = (
-                plan.root,
-                [node for node in pixels.root_and_fields(plan.root) if id(node) in plan.images],
-            )
+            rest, image_nodes = plan.root, [_node_at(plan.root, target.field) for target in targets]
         else:
             firsts = unpack_plan(parts.split_plan or b"").calls_that_hold_the_inputs()
             if firsts is None or any(call.scene.image for call in parts.calls):
                 return None
             rest = Stored(*plan.root[1]).sample
             image_nodes = [inputs_of_calls(plan.root)[firsts[target.call.number]][0] for target in targets]
-        collate = columns.collator(plan, rest, plan.images, self._as_worker)
-        if collate is None or not _agrees(collate, body, parts.with_holes()):
+        holes = [target.path for target in targets]
+        collate = columns.collator(plan, rest, {id(_node_at(rest, path)) for path in holes}, self._as_worker)
+        if collate is None or not _agrees(collate, body, parts.with_holes(), holes):
             return None
-        images = tuple(plan.images[id(node)].columns for node in image_nodes)
-        return _Columns(plan.size, collate, targets, images, parts.split_plan)
+        images = [StoredImage(plan.images[id(node)].place, plan.size, parts.split_plan) for node in image_nodes]
+        return _Columns(collate, tuple(zip(targets, images, strict=True)))
+
+
+def _node_at(node: Node, path: Path) -> Node:
+    for key in path:
+        build = columns.builder(node)
+        if build is None:
+            raise columns.NotColumnar
+        node = build(node[-1])[key]
+    return node
 
 
 def _remember(memo: dict[object, T], key: object, value: T) -> T:
@@ -163,11 +164,14 @@ def _remember(memo: dict[object, T], key: object, value: T) -> T:
     return value
 
 
-def _agrees(collate: Collator | None, body: memoryview, sample: Any) -> bool:
+def _agrees(collate: Collator | None, body: memoryview, sample: Any, holes: Sequence[Path] = ()) -> bool:
     """Compare our collation with the real one once, because torch has rules of its own and users can add more."""
     if collate is None:
         return False
-    return difference(collate(Bodies.of([body] * 2), None), default_collate([sample] * 2)) is None
+    real = default_collate([sample] * 2)
+    for path in holes:
+        real = placeholders.put_in(real, path, placeholders.HOLE)
+    return difference(collate(Bodies.of([body] * 2), None), real) is None
 
 
 def _small_example(example: Record) -> tuple[bytes, memoryview]:

@@ -15,7 +15,7 @@ from worker_cache._batching import seeds
 from worker_cache._batching.caches import Caches
 from worker_cache._batching.columns import ColumnCollator
 from worker_cache._batching.fused.fusion import Fusion
-from worker_cache._batching.fused.whole_batches import FusedSamples
+from worker_cache._batching.fused.whole_batches import FusedSamples, put_into
 from worker_cache._batching.view import CacheView, have_same_steps
 from worker_cache._cache.reader import Reader
 from worker_cache._cache.windows import Windows
@@ -172,7 +172,8 @@ class BatchMaker:
             return None
         if self._columns is None:
             return self._collated(fused.one_by_one(), found, allocate)
-        return Made(fused.put_into(stacking.collate(default_collate, fused.rests, allocate)), found.rows, work)
+        rests = stacking.collate(default_collate, fused.rests, allocate)
+        return Made(put_into(rests, fused.rendered), found.rows, work)
 
     def _sample_by_sample(self, found: Found, views: list[CacheView], seed: int, allocate: Allocate) -> Made:
         # With no step to take a part of a large sample, a window would only be copied out whole.

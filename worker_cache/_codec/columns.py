@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import struct
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
@@ -61,6 +60,10 @@ class Bodies:
     def __len__(self) -> int:
         return len(self._offsets)
 
+    @property
+    def have_own_starts(self) -> bool:
+        return self._own_starts is not None
+
     def starts_of(self, start: int) -> Numbers:
         return start if self._own_starts is None else self._own_starts[start]
 
@@ -83,21 +86,10 @@ class Bodies:
         data, starts = self._data.data, self._offsets + starts
         return [data[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
 
-    def common_text(self, start: int, texts_start: int) -> bytes | None:
-        """The value of the text field at `start`, if all bodies have the same one at the same place in their text."""
-        spans = self.column(start, 16).tobytes()
-        offset, size = struct.unpack_from("<QQ", spans)
-        if spans != spans[:16] * len(self) or not 0 < size <= self._lengths.item(0) - texts_start - offset:
-            return None
-        offsets = (
-            self._offsets if self._own_starts is None else self._offsets + (self._own_starts[texts_start] - texts_start)
-        )
-        texts = _rows(self._data, offsets, texts_start + offset, size, None).tobytes()
-        return texts[:size] if texts == texts[:size] * len(self) else None
-
-    def addresses(self, starts: Numbers, sizes: Numbers) -> NDArray[np.int64] | None:
-        """Where one range of each body is in memory. None if a range reaches outside its record."""
-        return None if self._reach_outside(starts, sizes) else self._offsets + starts + self._data.ctypes.data
+    def addresses(self) -> tuple[int, int, int]:
+        """Those of the array, of the offsets and of the lengths, for compiled code."""
+        self._offsets, self._lengths = np.ascontiguousarray(self._offsets), np.ascontiguousarray(self._lengths)
+        return self._data.ctypes.data, self._offsets.ctypes.data, self._lengths.ctypes.data
 
     def _reach_outside(self, starts: Numbers, sizes: Numbers) -> bool:
         rest = self._lengths - starts
@@ -132,7 +124,7 @@ class NotColumnar(Exception):
 def collator(plan: Plan, node: Node, holes: Container[int], as_worker: bool) -> Collator | None:
     """A function from bodies to the batch of one node. None if that has to be collated sample by sample.
 
-    The nodes whose `id` is among the holes are read as the number 0. Workers stack into contiguous memory, while the
+    The nodes whose `id` is among the holes become the number 0. Workers stack into contiguous memory, while the
     main process keeps channels last. `as_worker` says which to match.
     """
     try:
@@ -153,7 +145,7 @@ def builder(node: Node) -> Callable[[Any], Any] | None:
 def _compile(plan: Plan, node: Node, holes: Container[int], strings: type, as_worker: bool) -> Collator:
     kind = node[0]
     if id(node) in holes:
-        return lambda bodies, _: torch.zeros(len(bodies), dtype=torch.int64)
+        return lambda bodies, _: 0
     if (build := builder(node)) is not None:
         # torch leaves strings in the sequence that it had them in: a tuple from `zip`, or a list.
         sequence = list if kind in (Kind.DICT, Kind.ORDERED_DICT) else tuple

@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from worker_cache._codec import arrays, images, layout
-from worker_cache._codec.columns import Bodies, Numbers
 from worker_cache._codec.deserialize import Plan, Reader, remembering
 from worker_cache._codec.layout import Kind, Node
 from worker_cache._system.lazy import lazy
@@ -54,15 +53,16 @@ class Pixels:
         self.build, self.info = build, info
 
 
-class PixelColumns(NamedTuple):
-    """The same for many images. Each field is one number for all of them, or one for each."""
+class Place(NamedTuple):
+    """Where the bodies of a layout hold an image. A PIL image has its size and its mode there, and an array no more."""
 
-    form: Form
-    address: Numbers
-    size: Numbers
-    height: Numbers
-    width: Numbers
-    is_planar: bool
+    kind: str
+    start: int
+    mode: int
+    height: int = 0
+    width: int = 0
+    channels: int = 0
+    is_planar: bool = False
 
 
 def built(value: Any) -> Any:
@@ -126,12 +126,6 @@ def pixels_of(image: Any, form: Form) -> Pixels:
     return Pixels(form, *geometry, raw, lambda: image)
 
 
-def columns_of(images: Sequence[Pixels]) -> PixelColumns:
-    """The images must have one form, and must be kept for as long as the result is used."""
-    rows = [(each.data.ctypes.data, len(each.data), each.height, each.width, each.is_planar) for each in images]
-    return PixelColumns(images[0].form, *np.array(rows, np.int64).T)
-
-
 def _geometry(form: Form, shape: Any, strides: arrays.Strides) -> tuple[int, int, bool] | None:
     """Height, width and whether it is planar. None if the dimensions lie in memory in yet another order."""
     steps = strides or arrays.contiguous_strides(shape)
@@ -149,14 +143,12 @@ class _ArrayField:
     def __init__(self, form: Form, geometry: tuple[int, int, bool], start: int) -> None:
         self._form, self._geometry, self._start = form, geometry, start
         self._size = form.channels * geometry[0] * geometry[1]
+        height, width, is_planar = geometry
+        self.place = Place(form.kind, start, start, height, width, form.channels, is_planar)
 
     def pixels(self, build: Reader, body: memoryview) -> Any:
         data = np.frombuffer(body, np.uint8, self._size, self._start)
         return Pixels(self._form, *self._geometry, data, functools.partial(build, body))
-
-    def columns(self, bodies: Bodies) -> PixelColumns | None:
-        addresses = bodies.addresses(bodies.starts_of(self._start), self._size)
-        return None if addresses is None else PixelColumns(self._form, addresses, self._size, *self._geometry)
 
 
 class _PillowField:
@@ -167,7 +159,8 @@ class _PillowField:
         self.info_node = fields["info"]
         self._mode, self._size, self._info = (plan.readers[id(fields[name])] for name in ("mode", "size", "info"))
         places = (fields["mode"], fields["size"][1][0], fields["pixels"])
-        self._mode_at, self._size_at, self._pixels_at = (plan.offsets[id(node)] for node in places)
+        mode_at, size_at, self._pixels_at = (plan.offsets[id(node)] for node in places)
+        self.place = Place(PIL, size_at, mode_at)
 
     def pixels(self, build: Reader, body: memoryview) -> Any:
         channels = _CHANNELS.get(self._mode(body))
@@ -176,16 +169,6 @@ class _PillowField:
         (width, height), (start, size) = self._size(body), _SPAN.unpack_from(body, self._pixels_at)
         data = np.frombuffer(body, np.uint8, size, self._plan.size + start)
         return Pixels(Form(PIL, channels), height, width, False, data, lambda: build(body), lambda: self._info(body))
-
-    def columns(self, bodies: Bodies) -> PixelColumns | None:
-        mode = bodies.common_text(self._mode_at, self._plan.size)
-        channels = None if mode is None else _CHANNELS.get(mode.decode())
-        # The size and the span of the pixels follow each other in the body.
-        widths, heights, starts, sizes = bodies.numbers(self._size_at, 4)
-        addresses = bodies.addresses(starts + bodies.starts_of(self._plan.size), sizes)
-        if channels is None or addresses is None:
-            return None
-        return PixelColumns(Form(PIL, channels), addresses, sizes, heights, widths, False)
 
 
 class PixelPlan(Plan):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from worker_cache._batching.fused import programs
+from worker_cache._batching.fused import stored_images
 from worker_cache._batching.fused.levels import Levels
 from worker_cache._batching.fused.programs import Drawn, Placed, Program
 from worker_cache._batching.fused.results import Results
@@ -83,7 +83,7 @@ class Mover:
         with tensors.ignoring_subclasses():
             planes = [pixels.pixels_of(mask.view(1, *mask.shape[-2:]), _ONE_PLANE) for mask in masks]
             has_channels = masks[0].ndim == 3
-        table = programs.table_of(pixels.columns_of(planes), len(planes))
+        table = stored_images.table_of(planes)
         table["action_count"] = drawn.images["action_count"]
         values = program.render(drawn._replace(images=table), allocate)
         return (

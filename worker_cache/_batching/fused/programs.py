@@ -4,31 +4,42 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from worker_cache._batching.fused.engine import batches, structs
 from worker_cache._batching.fused.engine.flushing import flush
 from worker_cache._batching.fused.engine.kernels import Kernel
+from worker_cache._batching.fused.engine.locating import locate
 from worker_cache._batching.fused.engine.structs import Table
 from worker_cache._batching.fused.engine.writing import write
 from worker_cache._batching.fused.levels import Levels
 from worker_cache._batching.fused.ops.operation import Operation
 from worker_cache._codec.arrays import Allocate, allocated
-from worker_cache._codec.pixels import PixelColumns
 
 _MOST_CHANNELS = 3
 
 
+class EntryPoints(NamedTuple):
+    locate: Callable[..., int]
+    draw: Callable[..., int]
+    render: Callable[..., int]
+
+
+def _callable(kernel: Kernel, prototype: Callable[..., Any]) -> Any:
+    return prototype(ctypes.c_uint64, *[ctypes.c_uint64] * len(kernel.parameters))(kernel.address)
+
+
 @functools.cache
-def entry_points() -> tuple[Callable[..., int], Callable[..., int]]:
-    """Drawing is too brief to be worth handing the GIL to another thread. Rendering releases it."""
-    number = ctypes.c_uint64
-    draw = ctypes.PYFUNCTYPE(number, *[number] * len(batches.draw.parameters))(batches.draw.address)
-    render = ctypes.CFUNCTYPE(number, *[number] * len(batches.render.parameters))(batches.render.address)
-    return draw, render
+def entry_points() -> EntryPoints:
+    """Rendering releases the GIL. The others are too brief to be worth handing it to another thread."""
+    keeping, releasing = ctypes.PYFUNCTYPE, ctypes.CFUNCTYPE
+    return EntryPoints(
+        _callable(locate, keeping), _callable(batches.draw, keeping), _callable(batches.render, releasing)
+    )
 
 
 def _address(kernel: Kernel | None) -> int:
@@ -38,7 +49,7 @@ def _address(kernel: Kernel | None) -> int:
 def compile_kernels(operations: Iterable[Operation]) -> None:
     parts = [part for operation in operations for part in operation.with_all_parts()]
     own = [kernel for part in parts for kernel in (part.draw, part.apply, part.helper)]
-    for kernel in (batches.draw, batches.render, flush, write, *own):
+    for kernel in (locate, batches.draw, batches.render, flush, write, *own):
         _address(kernel)
 
 
@@ -59,36 +70,28 @@ class Drawn(NamedTuple):
     width: int
 
 
-def table_of(images: PixelColumns, count: int) -> Table:
-    table = np.empty(count, structs.IMAGE)
-    table["channels"] = images.form.channels
-    for name in ("address", "size", "height", "width", "is_planar"):
-        table[name] = getattr(images, name)
-    return table
-
-
 class Program:
     """It holds addresses, and so is good only for this process and its forks."""
 
     def __init__(self, placed: Sequence[Placed], result: Levels) -> None:
         #: What each row of the table was made from. The pipeline's own steps come first, and then their parts.
-        self.rows = list(placed)
+        self._rows = list(placed)
         first_parts = []
-        for row in self.rows:
-            first_parts.append(len(self.rows))
-            self.rows += [row._replace(operation=part) for part in row.operation.parts]
+        for row in self._rows:
+            first_parts.append(len(self._rows))
+            self._rows += [row._replace(operation=part) for part in row.operation.parts]
         self._step_count, self._most_actions = len(placed), sum(each.operation.most_actions() for each in placed)
-        self._steps = np.zeros(len(self.rows), structs.STEP)
+        self._steps = np.zeros(len(self._rows), structs.STEP)
         #: The tables hold only addresses, so this keeps the memory alive.
         self._memory: list[Table] = []
-        for number, (row, first_part) in enumerate(zip(self.rows, first_parts, strict=True)):
+        for number, (row, first_part) in enumerate(zip(self._rows, first_parts, strict=True)):
             self._fill_in(number, row, first_part)
         self._depth, self._dtype = result.channels, np.dtype(np.uint8 if result.are_bytes else np.float32)
         self._canvas = np.zeros(1, structs.CANVAS)
         self._canvas["flush"], self._canvas["write"] = flush.address, write.address
         self._canvas["output"]["layout"] = structs.PLANAR_BYTES if result.are_bytes else structs.PLANAR_FLOATS
         self._canvas["output"]["channels"] = self._channels(result, np.zeros(1))
-        self._steps_address = self._steps.ctypes.data
+        self._steps_address, self._canvas_address = self._steps.ctypes.data, self._canvas.ctypes.data
 
     def _fill_in(self, number: int, row: Placed, first_part: int) -> None:
         step, operation, levels = self._steps[number], row.operation, row.levels
@@ -115,32 +118,23 @@ class Program:
 
     def draw(self, images: Table, seed: int, first_place: int) -> Drawn | None:
         """None if the results would differ in size, or an image has to go through the real steps."""
-        actions, plan = np.empty(len(images) * self._most_actions, structs.ACTION), np.zeros(1, structs.PLAN)
-        plan["actions"] = actions.ctypes.data
-        draw, _ = entry_points()
+        actions = np.empty(len(images) * self._most_actions, structs.ACTION)
         steps = self._steps_address, self._step_count
-        if not draw(*steps, images.ctypes.data, len(images), seed, first_place, plan.ctypes.data):
-            return None
-        height, width, _, count = plan.item()
-        return Drawn(images, actions[:count], height, width)
+        size = entry_points().draw(*steps, images.ctypes.data, len(images), seed, first_place, actions.ctypes.data)
+        return Drawn(images, actions, *divmod(size, batches.LONGEST_RESULT)) if size else None
 
     def render(self, drawn: Drawn, allocate: Allocate) -> Table | None:
         """The results, channels first. None if an image has to go through the real steps after all."""
         images, actions, height, width = drawn
         memory = allocated(len(images) * self._depth * height * width * self._dtype.itemsize, allocate)
-        canvas = self._canvas.copy()
-        output = canvas["output"]
-        output["address"], output["plane"] = memory.ctypes.data, height * width
-        _, render = entry_points()
-        if not render(self._steps_address, images.ctypes.data, len(images), actions.ctypes.data, canvas.ctypes.data):
+        work = self._steps_address, images.ctypes.data, len(images), actions.ctypes.data, self._canvas_address
+        if not entry_points().render(*work, memory.ctypes.data, height * width):
             return None
         return np.ndarray((len(images), self._depth, height, width), self._dtype, memory)
 
     def actions_by_image(self, drawn: Drawn) -> Iterator[list[tuple[Placed, list[float]]]]:
-        actions = list(
-            zip(map(self.rows.__getitem__, drawn.actions["step"]), drawn.actions["drawn"].tolist(), strict=True)
-        )
-        start = 0
-        for count in drawn.images["action_count"].tolist():
-            yield actions[start : start + count]
-            start += count
+        """Each action is the step that has drawn it, and the numbers."""
+        counts = drawn.images["action_count"].tolist()
+        used = drawn.actions[: sum(counts)]
+        actions = zip(map(self._rows.__getitem__, used["step"].tolist()), used["drawn"].tolist(), strict=True)
+        return (list(itertools.islice(actions, count)) for count in counts)

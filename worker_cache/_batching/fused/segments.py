@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from worker_cache._batching.fused import programs
+from worker_cache._batching.fused import stored_images
 from worker_cache._batching.fused.annotations import Mover
 from worker_cache._batching.fused.levels import Levels
 from worker_cache._batching.fused.operations import Known
@@ -19,7 +19,7 @@ from worker_cache._batching.fused.results import Results
 from worker_cache._batching.fused.scenes import Scene
 from worker_cache._codec import pixels
 from worker_cache._codec.arrays import Allocate
-from worker_cache._codec.pixels import Form, PixelColumns
+from worker_cache._codec.pixels import Form
 from worker_cache._source import placeholders
 from worker_cache._source.placeholders import Path
 from worker_cache._source.steps import name_of
@@ -70,6 +70,9 @@ class Segment:
         states = {levels.state, ERASED_FLOATS} if erases_floats else {levels.state}
         if levels.kind == pixels.TV_IMAGE and not operation.is_v2:
             return ""
+        # v1 leaves a grey tensor with its one channel, whatever it is asked for.
+        if (operation.channels or 0) > levels.channels and levels.kind != pixels.PIL and not operation.is_v2:
+            return f"num_output_channels={operation.channels}"
         for part in parts:
             if not states.issubset(part.takes):
                 return part.narrowed_by
@@ -87,9 +90,6 @@ class Segment:
     def program(self) -> Program:
         return Program(self._placed, self._levels)
 
-    def draw(self, images: PixelColumns, count: int, seed: int, first_place: int = 0) -> Drawn | None:
-        return self.program.draw(programs.table_of(images, count), seed, first_place)
-
     def render(self, drawn: Drawn, allocate: Allocate) -> Results | None:
         values, levels = self.program.render(drawn, allocate), self._levels
         cls = {pixels.TENSOR: torch.Tensor, pixels.TV_IMAGE: pixels.tv_image_class()}.get(levels.kind)
@@ -103,7 +103,7 @@ class Segment:
     ) -> dict[Path, Results | list[Any]] | None:
         """By its path, what becomes of each field of these values. None if they have to go through the real steps."""
         images = [pixels.pixels_of(placeholders.field_at(value, scene.image), scene.form) for value in values]
-        drawn = self.draw(pixels.columns_of(images), len(images), seed, first_place)
+        drawn = self.program.draw(stored_images.table_of(images), seed, first_place)
         results = None if drawn is None else self.render(drawn, allocate)
         if drawn is None or results is None:
             return None

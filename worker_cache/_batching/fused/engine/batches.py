@@ -8,6 +8,10 @@ from worker_cache._batching.fused.engine import machine, structs, windows
 from worker_cache._batching.fused.engine.drawing import drawn_at, scrambled
 from worker_cache._batching.fused.engine.kernels import NUMBER, SEED, helper, kernel
 
+LONGEST_RESULT = 1 << 30
+_PLAN_SIZE, _CANVAS_SIZE = structs.PLAN.itemsize, structs.CANVAS.itemsize
+_CACHE_LINE, _PREFETCHED = 64, 4096
+
 
 @helper
 def _is_sound(image: Any) -> Any:
@@ -15,24 +19,33 @@ def _is_sound(image: Any) -> Any:
     return min(image.height, image.width) > 0 and image.height <= image.size // image.channels // image.width
 
 
-@kernel(NUMBER, NUMBER, NUMBER, NUMBER, SEED, NUMBER, structs.PLAN)
-def draw(steps: int, step_count: int, images: int, count: int, seed: Any, first_place: int, plan: Any) -> bool:
-    """Afterwards the plan has the size of the results. False if those differ, or an image needs the real steps."""
+@kernel(NUMBER, NUMBER, NUMBER, NUMBER, SEED, NUMBER, NUMBER)
+def draw(steps: int, step_count: int, images: int, count: int, seed: Any, first_place: int, actions: int) -> int:
+    """Returns `height * LONGEST_RESULT + width` of the results. 0 if those differ, or an image needs the real steps."""
+    plan, size = machine.record_at(machine.on_the_stack(_PLAN_SIZE), structs.PLAN, 0), 0
+    plan.actions, plan.action_count = actions, 0
     for number in range(count):
-        image = machine.record_at(images, structs.IMAGE, number)
+        image, earlier_actions = machine.record_at(images, structs.IMAGE, number), plan.action_count
         if not _is_sound(image):
-            return False
-        earlier_size, earlier_actions = (plan.height, plan.width), plan.action_count
+            return 0
         plan.height, plan.width = image.height, image.width
         sample_seed = scrambled(seed, first_place + number)
         for row in range(step_count):
             step = machine.record_at(steps, structs.STEP, row)
             if not machine.call(step.draw, (step, scrambled(sample_seed, step.position), plan)):
-                return False
-        if number and (plan.height != earlier_size[0] or plan.width != earlier_size[1]):
-            return False
-        image.action_count = plan.action_count - earlier_actions
-    return True
+                return 0
+        own_size = plan.height * LONGEST_RESULT + plan.width
+        if max(plan.height, plan.width) >= LONGEST_RESULT or (number and own_size != size):
+            return 0
+        size, image.action_count = own_size, plan.action_count - earlier_actions
+    return size
+
+
+@helper
+def _prefetch(image: Any) -> None:
+    """A small image is read in less time than the processor takes to notice that it is being read."""
+    for address in range(image.address, image.address + min(image.size, _PREFETCHED), _CACHE_LINE):
+        machine.prefetch(address)
 
 
 @helper
@@ -51,15 +64,20 @@ def _render_one(steps: int, image: Any, actions: int, first: int, canvas: Any) -
     return windows.write_output(canvas)
 
 
-@kernel(NUMBER, NUMBER, NUMBER, NUMBER, structs.CANVAS)
-def render(steps: int, images: int, count: int, actions: int, canvas: Any) -> bool:
-    """Write the results one after the other to the output. The images must have the sizes that were drawn for."""
+@kernel(*[NUMBER] * 7)
+def render(steps: int, images: int, count: int, actions: int, blank_canvas: int, address: int, plane: int) -> bool:
+    """Write the results one after the other from `address` on. The images must have the sizes that were drawn for."""
+    own_canvas = machine.on_the_stack(_CANVAS_SIZE)
+    machine.copy(own_canvas, blank_canvas, _CANVAS_SIZE)
+    canvas = machine.record_at(own_canvas, structs.CANVAS, 0)
     output, first, is_done = canvas.output, 0, True
+    output.address, output.plane = address, plane
     for number in range(count):
+        _prefetch(machine.record_at(images, structs.IMAGE, min(number + 1, count - 1)))
         image = machine.record_at(images, structs.IMAGE, number)
         is_done = is_done and _render_one(steps, image, actions, first, canvas)
         first += image.action_count
-        output.address += canvas.depth * output.plane * (4 if output.layout == structs.PLANAR_FLOATS else 1)
+        output.address += canvas.depth * plane * (4 if output.layout == structs.PLANAR_FLOATS else 1)
     for buffer in (canvas.tile, canvas.spare, canvas.between, canvas.scratch):
         machine.free(buffer.address)
     return is_done

@@ -16,7 +16,8 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 from xxhash import xxh3_64_hexdigest
 
-from worker_cache._batching.fused.engine import kernels
+# Numba must know the intrinsics before it begins to compile.
+from worker_cache._batching.fused.engine import intrinsics, kernels  # noqa: F401
 
 _SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
 #: Numba looks for edits only in a kernel's own file, though helpers and records from others are compiled into it.
@@ -37,7 +38,7 @@ class _Announcer(event.Listener):  # type: ignore[misc]
         pass
 
 
-def compiled(function: Callable[..., bool], parameters: tuple[np.dtype[Any], ...]) -> Any:
+def compiled(function: Callable[..., int], parameters: tuple[np.dtype[Any], ...]) -> Any:
     signature = numba.int64(*map(numba.from_dtype, parameters))
     versioned = types.FunctionType(function.__code__, function.__globals__)
     versioned.__qualname__ = f"{function.__name__}_{_VERSION}"

@@ -24,9 +24,8 @@ def _pointer_maker(item: Any) -> Any:
 
 
 #: Each gives what lies at an address, to be indexed with no check.
-bytes_at, floats_at, doubles_at, integers_at = map(
-    _pointer_maker, (types.uint8, types.float32, types.float64, types.int32)
-)
+bytes_at, integers_at, longs_at = map(_pointer_maker, (types.uint8, types.int32, types.int64))
+floats_at, doubles_at = map(_pointer_maker, (types.float32, types.float64))
 
 
 @_intrinsic
@@ -112,6 +111,20 @@ def fill(typing_context: Any, target: Any, level: Any, count: Any) -> Any:
         cgutils.memset(builder, builder.inttoptr(arguments[0], _BYTE.as_pointer()), arguments[2], arguments[1])
 
     return types.void(types.int64, types.uint8, types.int64), generate
+
+
+@_intrinsic
+def prefetch(typing_context: Any, address: Any) -> Any:
+    """Have the processor begin to fetch what lies at an address. That is harmless even where nothing does."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = builder.inttoptr(arguments[0], _BYTE.as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        # It is to be read, into the second cache, and is data.
+        builder.call(function, [pointer, _INT32(0), _INT32(2), _INT32(1)])
+
+    return types.void(types.int64), generate
 
 
 malloc = types.ExternalFunction("malloc", types.int64(types.int64))

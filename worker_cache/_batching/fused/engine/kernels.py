@@ -39,9 +39,9 @@ def compiler() -> ModuleType:
 
 
 class Kernel:
-    """It returns False if the real steps have to run instead."""
+    """It returns False, or 0, if the real steps have to run instead."""
 
-    def __init__(self, parameters: tuple[np.dtype[Any], ...], function: Callable[..., bool]) -> None:
+    def __init__(self, parameters: tuple[np.dtype[Any], ...], function: Callable[..., int]) -> None:
         self.parameters, self.function = parameters, function
         self.__module__ = function.__module__
 
@@ -58,7 +58,7 @@ class Kernel:
         return self.function.__name__
 
 
-def kernel(*parameters: np.dtype[Any]) -> Callable[[Callable[..., bool]], Kernel]:
+def kernel(*parameters: np.dtype[Any]) -> Callable[[Callable[..., int]], Kernel]:
     return functools.partial(Kernel, parameters)
 
 

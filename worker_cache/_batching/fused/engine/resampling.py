@@ -51,7 +51,11 @@ def _nearest(axis: Any, pixel: int, pillows_center: float) -> Any:
     scale = np.float32(axis.box_length) / np.float32(axis.resized)
     if axis.filter == structs.NEAREST:
         return int(np.float32(pixel) * scale)
-    return int(np.float32(pixel + 0.5) * scale) if axis.filter == structs.NEAREST_EXACT else int(pillows_center)
+    if axis.filter == structs.NEAREST_EXACT:
+        return int(np.float32(pixel + 0.5) * scale)
+    if axis.filter == structs.LARGE_NEAREST_EXACT:
+        return int(np.float32((pixel + 0.5) * scale - 0.5) + np.float32(0.5))
+    return int(pillows_center)
 
 
 @helper

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 Table = NDArray[Any]
 
-#: Filters. The libraries differ in which pixel is the nearest, and torch has two rules for that.
-BILINEAR, BICUBIC, NEAREST, NEAREST_EXACT, PILLOWS_NEAREST = range(5)
+#: Filters. The libraries differ in which pixel is the nearest, and torch rounds in another way for large results.
+BILINEAR, BICUBIC, NEAREST, NEAREST_EXACT, LARGE_NEAREST_EXACT, PILLOWS_NEAREST = range(6)
 #: What lies beyond an image's border, under torchvision's names.
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
@@ -38,6 +38,9 @@ STEP = _record(
 ACTION = _record("step", drawn=("f8", 8))
 #: One uint8 image in memory, which may take up to `size` bytes from `address`, and the number of its actions.
 IMAGE = _record("address size height width channels is_planar action_count")
+#: Where a body has its texts, and an image. For an array, the rest is its shape. A PIL image has no `channels` here,
+#: since the body holds its size, at `start`, and its `mode`.
+PLACE = _record("texts start mode height width channels is_planar")
 #: While steps draw: the size that the image will have by then, and the actions of the batch so far.
 PLAN = _record("height width actions action_count")
 

@@ -12,6 +12,9 @@ from worker_cache._batching.fused.engine.resampling import resample
 from worker_cache._batching.fused.ops.operation import NOT_ERASED, PILLOW, Operation, described, require
 from worker_cache._batching.fused.ops.settings import filter_modes, filters_of, lengths, v2_functions
 
+#: torch has other code for a result whose height and width add up to more than this.
+_SMALL_FOR_TORCH = 128
+
 
 class Size(NamedTuple):
     """Either the height and the width are set, or one or both of the edges. The others are 0."""
@@ -91,20 +94,28 @@ def draw(step: Any, seed: Any, plan: Any) -> bool:
     return bool(min(height, width) > 0)
 
 
+@helper
+def _as_the_library_has_it(filter: int, arithmetic: int, height_and_width: int) -> int:
+    if arithmetic == structs.MASK:
+        return structs.NEAREST
+    if filter >= structs.NEAREST and arithmetic == structs.PILLOW:
+        return structs.PILLOWS_NEAREST
+    is_large = height_and_width > _SMALL_FOR_TORCH
+    return structs.LARGE_NEAREST_EXACT if filter == structs.NEAREST_EXACT and is_large else filter
+
+
 @applies
 def apply(step: Any, drawn: int, canvas: Any) -> bool:
     filter, new_height, new_width, top, left, height, width = machine.read(Drawn, drawn)
     rows, columns = canvas.rows, canvas.columns
-    if step.arithmetic == structs.MASK:
-        filter = structs.NEAREST
+    filter = _as_the_library_has_it(filter, step.arithmetic, new_height + new_width)
     windows.crop(canvas, top, left, height, width)
     # The nearest pixel is not the same from the other side, so a flip cannot wait.
     if filter >= structs.NEAREST and (rows.is_flipped or columns.is_flipped) and not windows.settle(canvas):
         return False
     if not windows.make_the_window_the_box(canvas):
         return False
-    is_pillows_nearest = filter >= structs.NEAREST and step.arithmetic == structs.PILLOW
-    rows.filter = columns.filter = structs.PILLOWS_NEAREST if is_pillows_nearest else filter
+    rows.filter = columns.filter = filter
     rows.resized = rows.length = new_height
     columns.resized = columns.length = new_width
     canvas.resample, canvas.rounding = step.helper, machine.doubles_at(step.settings)[step.arithmetic]
