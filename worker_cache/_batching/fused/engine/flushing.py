@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from worker_cache._batching.fused.engine import machine, structs, windows
 from worker_cache._batching.fused.engine.kernels import NUMBER, helper, kernel
 from worker_cache._batching.fused.engine.memory import nearest_level, reserve
@@ -48,7 +50,17 @@ def _is_in_order(axis: Any, length: int) -> Any:
 
 
 @helper
-def _copy(canvas: Any, target: Any) -> Any:
+def _grey_fill(canvas: Any) -> int:
+    """The one whole level with which all channels are padded, or -1."""
+    first = machine.record_at(canvas.padding, structs.CHANNEL, 0).fill
+    for channel in range(canvas.depth):
+        if machine.record_at(canvas.padding, structs.CHANNEL, channel).fill != nearest_level(first):
+            return -1
+    return int(first)
+
+
+@helper
+def _copy(canvas: Any, target: Any, background: int) -> Any:
     """Put the window's bytes together first, so that all of its pixels can be written in one long run."""
     rows, columns, window = canvas.rows, canvas.columns, canvas.pixels
     is_whole = _is_in_order(rows, canvas.height) and _is_in_order(columns, canvas.width)
@@ -56,6 +68,8 @@ def _copy(canvas: Any, target: Any) -> Any:
         if not reserve(canvas.scratch, target.plane * canvas.depth):
             return False
         window = canvas.scratch.address
+        if background >= 0:
+            machine.fill(window, np.uint8(background), target.plane * canvas.depth)
         _gather(canvas, window)
     return machine.call(
         canvas.write, (window, target.plane, canvas.depth, canvas.is_planar, columns.is_flipped, target, 0)
@@ -101,8 +115,14 @@ def flush(canvas: Any, destination: int) -> bool:
         target = machine.record_at(machine.on_the_stack(_TARGET_SIZE), structs.TARGET, 0)
         target.address, target.plane = canvas.spare.address, height * width
         target.layout, target.channels = structs.PLANAR_BYTES, canvas.output.channels
-    is_done = machine.call(canvas.resample, (canvas, target)) if windows.is_resized(canvas) else _copy(canvas, target)
-    if columns.mode == structs.CONSTANT and (windows.is_padded(rows) or windows.is_padded(columns)):
+    has_borders = columns.mode == structs.CONSTANT and (windows.is_padded(rows) or windows.is_padded(columns))
+    # On a small image, it is quicker to copy onto a background than to fill the borders afterwards.
+    background = _grey_fill(canvas) if has_borders and not windows.is_resized(canvas) else -1
+    if windows.is_resized(canvas):
+        is_done = machine.call(canvas.resample, (canvas, target))
+    else:
+        is_done = _copy(canvas, target, background)
+    if has_borders and background < 0:
         _fill_borders(canvas, target)
     if destination == windows.TILE:
         tile, spare = canvas.tile, canvas.spare
