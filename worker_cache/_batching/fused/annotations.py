@@ -6,6 +6,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from worker_cache._batching.fused import stored_images
@@ -13,7 +14,7 @@ from worker_cache._batching.fused.levels import Levels
 from worker_cache._batching.fused.programs import Drawn, Placed, Program
 from worker_cache._batching.fused.results import Results
 from worker_cache._codec import pixels
-from worker_cache._codec.arrays import Allocate
+from worker_cache._codec.arrays import NUMPY_TWINS, Allocate, allocated
 from worker_cache._codec.pixels import Form
 from worker_cache._system.lazy import lazy
 from worker_cache._torch import tensors
@@ -85,7 +86,12 @@ class Mover:
             has_channels = masks[0].ndim == 3
         table = stored_images.table_of(planes)
         table["action_count"] = drawn.images["action_count"]
-        values = program.render(drawn._replace(images=table), allocate)
-        return (
-            None if values is None else Results(values if has_channels else values[:, 0], example.dtype, type(example))
-        )
+        twin = NUMPY_TWINS.get(example.dtype, np.dtype(np.uint8))
+        values = program.render(drawn._replace(images=table), allocate if twin == np.uint8 else None)
+        if values is None:
+            return None
+        if twin != np.uint8:
+            # torch would convert into fresh memory, and on all the cores.
+            levels, values = values, np.ndarray(values.shape, twin, allocated(values.size * twin.itemsize, allocate))
+            values[...] = levels
+        return Results(values if has_channels else values[:, 0], example.dtype, type(example))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from worker_cache._batching.fused import originals
 from worker_cache._batching.fused.ops import (
     affine,
+    augmix,
     autocontrast,
     center_crop,
     color_jitter,
@@ -94,6 +95,7 @@ _OF_TIMM = {
     "AugmentOp": _Reader(timm_policies.read_op, "name prob magnitude hparams"),
     "RandAugment": _Reader(timm_policies.read_rand_augment, "ops num_layers choice_weights", has_parts=True),
     "AutoAugment": _Reader(timm_policies.read_auto_augment, "policy", has_parts=True),
+    "AugMixAugment": _Reader(augmix.read, "ops alpha width depth blended", has_parts=True),
 }
 _TORCHVISION = Torchvision()
 

@@ -14,6 +14,7 @@ from worker_cache._batching.fused.engine import batches, structs
 from worker_cache._batching.fused.engine.flushing import flush
 from worker_cache._batching.fused.engine.kernels import Kernel
 from worker_cache._batching.fused.engine.locating import locate
+from worker_cache._batching.fused.engine.nearest_resize import pick_the_nearest
 from worker_cache._batching.fused.engine.structs import Table
 from worker_cache._batching.fused.engine.writing import write
 from worker_cache._batching.fused.levels import Levels
@@ -106,6 +107,8 @@ class Program:
         step["channels"] = self._channels(levels, levels.levels_of(fill))
         if is_skipped:
             step["apply"] = 0
+        elif levels.is_a_mask:
+            step["helper"] = pick_the_nearest.address
 
     def _channels(self, levels: Levels, fill: Table) -> int:
         channels = np.zeros(_MOST_CHANNELS, structs.CHANNEL)

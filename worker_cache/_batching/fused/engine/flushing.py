@@ -78,10 +78,9 @@ def _copy(canvas: Any, target: Any, background: int) -> Any:
 
 @helper
 def _fill_borders_of(plane: Any, value: Any, rows: Any, columns: Any) -> None:
-    (first_row, height), (first_column, width) = windows.visible(rows), windows.visible(columns)
-    top, left = windows.place_of(rows, first_row, height), windows.place_of(columns, first_column, width)
+    height, width = windows.visible(rows)[1], windows.visible(columns)[1]
     pitch, area = columns.length, rows.length * columns.length
-    first = top * pitch + left if height and width else area
+    first = windows.corner_of(rows, columns) if height and width else area
     for at in range(first):
         plane[at] = value
     # Between two rows of the image lies the padding to the right of one and to the left of the next.

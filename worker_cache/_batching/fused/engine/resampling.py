@@ -1,4 +1,4 @@
-"""Resizes the box of the canvas's window, as Pillow and torch do."""
+"""Resizes the box of the canvas's window, with a bilinear or bicubic filter, as Pillow and torch do."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _filter_at(distance: float, filter: int) -> float:
 @helper
 def _reach(axis: Any) -> float:
     """How far from its centre a new pixel takes old ones. Antialiasing widens that as the image shrinks."""
-    if axis.resized == axis.box_length or axis.filter >= structs.NEAREST:
+    if axis.resized == axis.box_length:
         return 0.5
     stretch: float = max(axis.box_length / axis.resized, 1.0)
     return stretch if axis.filter == structs.BILINEAR else 2 * stretch
@@ -46,35 +46,13 @@ def _taps(axis: Any) -> Any:
 
 
 @helper
-def _nearest(axis: Any, pixel: int, pillows_center: float) -> Any:
-    """Where a centre falls on the border of two pixels, the library's own rounding decides."""
-    scale = np.float32(axis.box_length) / np.float32(axis.resized)
-    if axis.filter == structs.NEAREST:
-        return int(np.float32(pixel) * scale)
-    if axis.filter == structs.NEAREST_EXACT:
-        return int(np.float32(pixel + 0.5) * scale)
-    if axis.filter == structs.LARGE_NEAREST_EXACT:
-        return int(np.float32((pixel + 0.5) * scale - 0.5) + np.float32(0.5))
-    return int(pillows_center)
-
-
-@helper
 def _weigh(axis: Any, taps: int, starts: Any, weights: Any) -> None:
     """For each visible pixel, in the order of the result: the first of the box's pixels that it takes, and weights."""
     first, count = windows.visible(axis)
     scale, reach = axis.box_length / axis.resized, _reach(axis)
     narrowing = 1 / max(scale, 1.0)
-    # Pillow adds the steps up one by one.
-    pillows_center = scale / 2
-    for _ in range(first):
-        pillows_center += scale
     for pixel in range(count):
         place = count - 1 - pixel if axis.is_flipped else pixel
-        if axis.filter >= structs.NEAREST:
-            starts[place] = min(_nearest(axis, first + pixel, pillows_center), axis.box_length - 1)
-            weights[place] = 1
-            pillows_center += scale
-            continue
         center = (first + pixel + 0.5) * scale
         start = starts[place] = min(max(int(center - reach + 0.5), 0), axis.box_length - taps)
         total = 0.0
@@ -150,7 +128,7 @@ def _write_line(canvas: Any, line: Any, count: int, target: Any, at: int, room: 
 @helper
 def _resample(canvas: Any, rows: Any, columns: Any, target: Any) -> bool:
     """Resize in height and then in width, a few rows at a time."""
-    (first_row, height), (first_column, width) = windows.visible(rows), windows.visible(columns)
+    height, width = windows.visible(rows)[1], windows.visible(columns)[1]
     if not height or not width:
         return True
     depth, row_taps, column_taps = canvas.depth, _taps(rows), _taps(columns)
@@ -177,9 +155,9 @@ def _resample(canvas: Any, rows: Any, columns: Any, target: Any) -> bool:
     span = max(lefts[0], lefts[width - 1]) + column_taps - left
     for x in range(width):
         lefts[x] -= left
-    corner = windows.place_of(rows, first_row, height) * columns.length + windows.place_of(columns, first_column, width)
+    corner = windows.corner_of(rows, columns)
     keeps_width = columns.resized == columns.box_length and not columns.is_flipped
-    # Only the cubic filter overshoots. With the others, rounding between the axes would change less than one level.
+    # Only the cubic filter overshoots. With the other, rounding between the axes would change less than one level.
     rounds_twice = canvas.rounding > structs.AT_THE_END and rows.filter == structs.BICUBIC
     rounds_twice = rounds_twice and row_taps > 1 and not keeps_width
 

@@ -58,10 +58,16 @@ def visible(axis: Any) -> tuple[int, int]:
 
 
 @helper
-def place_of(axis: Any, first: int, count: int) -> int:
-    """Where in the result a range of the resized pixels begins."""
-    offset: int = first - axis.first
-    return int(axis.length - offset - count) if axis.is_flipped else offset
+def _margin(axis: Any) -> int:
+    first, count = visible(axis)
+    before: int = first - axis.first
+    return int(axis.length - before - count) if axis.is_flipped else before
+
+
+@helper
+def corner_of(rows: Any, columns: Any) -> Any:
+    """The first pixel of the result that is no padding."""
+    return _margin(rows) * columns.length + _margin(columns)
 
 
 @helper
