@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import timm.data
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from support import (
     LOADERS,
     START_METHODS,
@@ -55,10 +55,20 @@ def photo(index):
     return picture
 
 
+def simclr():
+    jitter = v1.RandomApply([v1.ColorJitter(0.8, 0.8, 0.8, 0.2)], 0.8)
+    return training(jitter, v1.RandomGrayscale(0.2), v1.RandomApply([v1.GaussianBlur(5)]), v1.RandomSolarize(128))
+
+
+def timms():
+    policy = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.5, "re_mode": "pixel"}
+    return timm.data.create_transform(16, is_training=True, interpolation="bicubic", **policy)
+
+
 class TwoViews(Made):
     def __init__(self):
         super().__init__(photo, 12)
-        self.transform = training()
+        self.transform = simclr()
 
     def __getitem__(self, index):
         picture = self.make(index)
@@ -77,7 +87,12 @@ def named_array(index):
 RECIPES = {
     "v1": lambda root: (ImageFolder(root, training()), None),
     "v2": lambda root: (ImageFolder(root, modern()), None),
-    "timm": lambda root: (ImageFolder(root, timm.data.create_transform(16, is_training=True, color_jitter=0)), None),
+    "timm": lambda root: (ImageFolder(root, timms()), None),
+    "policy": lambda root: (
+        ImageFolder(root, v1.Compose([training(v1.TrivialAugmentWide()), v1.RandomErasing()])),
+        None,
+    ),
+    "grey": lambda root: (ImageFolder(root, v1.Compose([v1.RandomCrop(16), v1.Grayscale(), v1.ToTensor()])), None),
     "subset": lambda root: (Subset(ImageFolder(root, training()), [9, 1, 5, 3, 0, 7, 2, 4]), None),
     "two views": lambda root: (TwoViews(), None),
     "by hand, v1": lambda root: (Made(labelled_photo, 12), training()),
@@ -107,8 +122,6 @@ def collate_by_hand(samples):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_seed_gives_the_same_batches_on_every_route_and_a_warm_cache_needs_no_worker(name, photos, backend, started):
     source, transform = RECIPES[name](photos)
-    if name == "timm":  # timm keeps a ColorJitter that does nothing
-        source.transform.transforms = [each for each in source.transform.transforms if type(each) is not v1.ColorJitter]
     dataset = CachedDataset(source, transform=transform, backend=backend, fuse=True)
     filling = seeded_epochs(dataset, DataLoader, num_workers=2)
     assert len(started) == 1
@@ -180,7 +193,7 @@ def test_a_steady_recipe_that_cannot_be_fused_is_cached_whole(photos, started):
 @pytest.mark.parametrize("loader", LOADERS)
 def test_an_unknown_step_runs_as_it_is_between_fused_ones(loader, photos, monkeypatch):
     def recipe():
-        head = [v1.RandomHorizontalFlip(1), v1.Resize((20, 24)), v1.RandomInvert(1), v1.CenterCrop(16)]
+        head = [v1.RandomHorizontalFlip(1), v1.Resize((20, 24)), v1.Lambda(ImageOps.invert), v1.CenterCrop(16)]
         return v1.Compose([*head, v1.ToTensor(), v1.Normalize(*NORMALIZE), v1.RandomErasing(0)])
 
     want = list(TorchLoader(ImageFolder(photos, recipe()), 4))
@@ -191,7 +204,7 @@ def test_an_unknown_step_runs_as_it_is_between_fused_ones(loader, photos, monkey
 
 
 def test_unknown_random_steps_repeat_for_a_seed_with_any_number_of_workers(photos):
-    dataset = CachedDataset(ImageFolder(photos, training(v1.RandAugment())), fuse=True)
+    dataset = CachedDataset(ImageFolder(photos, training(v1.RandomPerspective())), fuse=True)
     first, second = seeded_epochs(dataset, DataLoader, num_workers=2)
     assert_same(seeded_epochs(dataset, DataLoader, num_workers=1), [first, second])
 
