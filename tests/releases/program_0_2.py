@@ -266,9 +266,23 @@ def small_objects():
     return values, list(map(str, values)), working
 
 
+def fused_draws():
+    """One recipe for each way in which the release drew."""
+    cubic, floats = v1.InterpolationMode.BICUBIC, [v1.ToTensor(), v1.Normalize(0.4, 0.3)]
+    recipes = [
+        [v1.RandomCrop(12, padding=3), v1.RandomHorizontalFlip(), v1.RandomVerticalFlip(0.3), *floats],
+        [*floats, v2.RandomCrop((30, 9), [1, 2, 3, 4], pad_if_needed=True, fill=-1)],
+        [v1.RandomCrop(8, padding=2, padding_mode="reflect"), v1.RandomResizedCrop(6, interpolation=cubic), *floats],
+        [timm.data.RandomResizedCropAndInterpolation(9, interpolation="random"), v1.CenterCrop(12), *floats],
+    ]
+    seed_all(3)
+    datasets = [CachedDataset(Photos(v1.Compose(steps)), fuse=True) for steps in recipes]
+    return [digest(list(DataLoader(dataset, 8, shuffle=True))) for dataset in datasets]
+
+
 def results():
     """What every later release must give too."""
     values, texts, (sampler, ahead, function) = pickled("small objects", small_objects)
     assert list(map(str, values)) == texts
     states = {f"{name} after {received}": resumed(name, received) for name in LOADERS for received in (3, 11)}
-    return {**states, "small objects": [texts, list(sampler), list(ahead), function(-3)]}
+    return {**states, "draws": fused_draws(), "small objects": [texts, list(sampler), list(ahead), function(-3)]}

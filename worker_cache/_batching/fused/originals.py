@@ -13,7 +13,7 @@ from worker_cache._torch import modules
 
 _LIBRARIES = ("torchvision", "timm")
 #: What the libraries call. A mock is part of Python, but no part of theirs.
-_FOUNDATIONS = {*_LIBRARIES, "torch", "PIL", "numpy", *sys.stdlib_module_names} - {"unittest"}
+_FOUNDATIONS = {*_LIBRARIES, "torch", "PIL", "numpy", "typing_extensions", *sys.stdlib_module_names} - {"unittest"}
 
 
 def _package_of(value: Any) -> str:
