@@ -112,7 +112,8 @@ LIBRARIES = {
     "torchvision v1": training,
     "torchvision v2": modern,
     "validation": lambda: Photos(v1.Compose([v1.Resize(10), v1.CenterCrop(8), v1.ToTensor()])),
-    "timm": lambda: Photos(timm.data.create_transform(8, is_training=True)),
+    # Only a recipe that the release fused whole keeps its draws, and it did not know timm's jitter.
+    "timm": lambda: Photos(timm.data.create_transform(8, is_training=True, color_jitter=None)),
     "albumentations": lambda: boxes(A.HorizontalFlip()),
     "steady albumentations": boxes,
     "monai": lambda: scans(M.RandFlipd("image", 0.5)),

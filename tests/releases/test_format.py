@@ -7,10 +7,12 @@ PYTHONPATH=tests python tests/releases/test_format.py tests/releases/stored/vN
 import collections
 import dataclasses
 import enum
+import itertools
 import os
 import pathlib
 import shutil
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -114,6 +116,26 @@ def use(folder, backend):
     return got
 
 
+class Files:
+    """Its entries list their files. Those are gone by the time that a test reads them, which is no change."""
+
+    def __init__(self, names):
+        self.names = names
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        return pathlib.Path(self.names[index]).read_text()
+
+
+def read_by_key(folder, names, backend, fingerprint):
+    """Format 2 added keys and sources."""
+    options = {"backend": backend, "fingerprint": fingerprint, "key": lambda index: (names[index], 1)}
+    dataset = CachedDataset(Files(names), folder / f"{backend}-{fingerprint}", spot_check=False, **options)
+    return [dataset[index] for index in range(len(names))]
+
+
 @pytest.mark.filterwarnings("ignore:.*in the same order in every epoch")
 @pytest.mark.parametrize("version", sorted(path.name for path in STORED.glob("v*")))
 def test_a_stored_cache_opens_whole(version, backend, tmp_path, monkeypatch):
@@ -132,11 +154,26 @@ def test_the_automatic_identity_is_computed_as_it_was(version):
     assert dataset[0] == [1, 1] and dataset.stats().hits == 1
 
 
+@pytest.mark.parametrize("version", sorted(path.parent.name for path in STORED.glob("v*/keyed")))
+def test_stored_keys_and_sources_are_read_as_they_were(version, backend, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(STORED / version / "keyed", tmp_path / "copy")
+    assert read_by_key(folder, ["b", "a"], backend, "v1") == ["text of b", "text of a"]
+    if sys.version_info[:2] == (3, 11):
+        assert read_by_key(folder, ["b"], backend, None) == ["text of b"]
+
+
 if __name__ == "__main__":
-    target = pathlib.Path(sys.argv[1])
+    target = pathlib.Path(sys.argv[1]).absolute()
     target.mkdir(parents=True)
     for name in ("mmap", "lmdb"):
         use(target / name, name)
     CachedDataset(Automatic(), target / "automatic")[0]
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for name in "ab":
+            pathlib.Path(name).write_text(f"text of {name}")
+        for name, fingerprint in itertools.product(("mmap", "lmdb"), ("v1", None)):
+            read_by_key(target / "keyed", ["a", "b"], name, fingerprint)
     for lock in list(target.rglob("lock*")):
         lock.unlink()
