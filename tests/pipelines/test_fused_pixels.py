@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from fusing import as_levels, assert_close, fused, images, is_alike, normalize, photograph, picture, to_floats
+from fusing import STD, as_levels, assert_close, fused, images, is_alike, normalize, photograph, picture, to_floats
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -104,6 +104,22 @@ def test_a_rotation_is_alike(case, angle, filter, center, fill, in_floats):
     fill = fill[: pixels.form_of(image).channels] if type(fill) is tuple else fill
     fill = fill and np.divide(fill, 255).tolist() if in_floats else fill
     assert_alike_or_refused(library, image, library.RandomRotation(only(angle), filter, False, center, fill), in_floats)
+
+
+@examples(100)
+@given(large_images, angles, st.sampled_from([NEAREST, BILINEAR]), st.sampled_from([0, None, -1.5]))
+def test_normalised_floats_are_turned_and_blurred_alike(case, angle, filter, fill):
+    library, image = case
+    floats = [*to_floats(library, image), normalize(library, image)]
+    steps = [*floats, library.RandomRotation(only(angle), filter, fill=fill), library.GaussianBlur(5, only(1.0))]
+    got, want = fused(library.Compose(steps), image)[0], library.Compose(steps)(image)
+    assert_close(got, want, 2, 1 / 255 / min(STD))
+
+
+def test_floats_of_half_precision_are_erased():
+    steps = [v2.ToImage(), v2.ToDtype(torch.float16, scale=True), v2.RandomErasing(1, value=2)]
+    got, [(_, _, height, width, *_)] = fused(v2.Compose(steps), picture(30, 30))
+    assert got.dtype == torch.float16 and (got == 2).sum() == 3 * height * width
 
 
 @examples(400)

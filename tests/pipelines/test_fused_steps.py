@@ -70,7 +70,7 @@ def steady_steps(draw, library):
 
 @examples(600)
 @given(images(), st.data())
-def test_any_sequence_of_steady_steps_is_within_two_levels_or_raises_as_torchvision_does(case, data):
+def test_any_sequence_of_steady_steps_is_within_two_levels_for_each_resize_or_raises_alike(case, data):
     library, image = case
     pipeline = library.Compose(data.draw(st.lists(steady_steps(library), min_size=1, max_size=4)))
     resizes = sum(isinstance(step, library.Resize) for step in pipeline.transforms)
@@ -80,10 +80,11 @@ def test_any_sequence_of_steady_steps_is_within_two_levels_or_raises_as_torchvis
             want = step(want)
             assume(as_levels(want).shape[-1] > 1)
     except (ValueError, RuntimeError) as error:
+        assume("INTERNAL ASSERT" not in str(error))  # as torch 2.6 fails on a single column
         with pytest.raises(type(error)):
             Recipe(pipeline)(image, Draws(0))
     else:
-        assert_close(Recipe(pipeline)(image, Draws(0)), want, 2 if resizes else 0)
+        assert_close(Recipe(pipeline)(image, Draws(0)), want, 2 * resizes)
 
 
 paddings = st.integers(0, 9) | st.sampled_from([1, 2, 4]).flatmap(lambda n: st.tuples(*[st.integers(0, 9)] * n))

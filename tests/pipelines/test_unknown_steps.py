@@ -170,6 +170,7 @@ FLOATS = v1.ToTensor(), v1.Normalize(0.5, 0.5)
         ([*FLOATS, v1.RandomApply([v1.Normalize(0, 2)])], "RandomApply with Normalize inside it"),
         ([v1.ToTensor(), v1.Resize(8, antialias=False)], "Resize with antialias=False on floats from 0 to 1"),
         ([*FLOATS, v1.ColorJitter(0.3)], "ColorJitter on floats that do not go from 0 to 1"),
+        ([v1.ToTensor(), v1.Resize(8, 3), v1.ColorJitter(0.3)], "ColorJitter on floats after a bicubic resize"),
         ([*FLOATS, v1.RandomErasing(), v1.RandomVerticalFlip()], "RandomVerticalFlip on floats after RandomErasing"),
     ],
 )

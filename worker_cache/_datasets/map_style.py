@@ -58,8 +58,8 @@ class CachedDataset(Wrapper, Dataset[T_co]):
         allow_pickle: Store other objects with pickle. Reading such a cache can run code from it.
         read_only: Open a finished cache, and write nothing.
         freeze_random: Cache the whole sample with its random draws, so that every epoch repeats them.
-        fuse: Run the known torchvision steps as one compiled pass. Needs the extra `fuse`. Its crops and flips follow
-            torchvision's distributions, and its pixels are within 2 levels of 255 of torchvision's.
+        fuse: Run the known steps of torchvision and timm as compiled code. Needs the extra `fuse`. Its draws follow
+            their distributions, and a step's pixels are within 1 level of 255 of theirs on average.
         decode_batch: Decode up to this many misses at once, through the dataset's own `__getitems__`.
         only: Cache these calls alone, and run the rest on every read. It is the name of a method of the dataset or of
             something that it holds, such as "reader.frame", a function, a method of a class, or a list of those.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from worker_cache._batching.fused.engine import structs
+from worker_cache._batching.fused.engine import nearest_warp, smooth_warp, structs
 from worker_cache._batching.fused.ops import operation
 from worker_cache._batching.fused.ops.operation import Fill, Operation
 from worker_cache._codec import pixels
@@ -29,8 +29,8 @@ class Levels(NamedTuple):
     dtype: torch.dtype
     scale: NDArray[np.float64]
     shift: NDArray[np.float64]
-    #: Whether it is floats that have been written to the output, to be erased there.
-    is_erased: bool = False
+    #: The `Operation.leaves_floats` that holds for it, if any.
+    left_as: str = ""
 
     @classmethod
     def untouched(cls, form: Form) -> Levels:
@@ -68,7 +68,7 @@ class Levels(NamedTuple):
             fits = (error < np.abs(scale)).all()
         else:
             fits = ramp.dtype == self.dtype == torch.uint8 and (values == _LEVELS).all()
-        return Levels(ramp, kind, ramp.dtype, scale, shift, self.is_erased) if fits else None
+        return Levels(ramp, kind, ramp.dtype, scale, shift, self.left_as) if fits else None
 
     def with_channels(self, channels: int) -> Levels:
         """For an image whose channels are all alike."""
@@ -94,10 +94,10 @@ class Levels(NamedTuple):
         """What `Operation.takes` calls the image, or other words if no operation takes it."""
         if self.kind in (pixels.PIL, pixels.ARRAY):
             return operation.PILLOW if self.kind == pixels.PIL else "an array"
-        if self.are_bytes or self.dtype.itemsize == 2:
-            return operation.BYTES if self.are_bytes else "floats of half precision"
-        if self.is_erased:
-            return operation.ERASED_FLOATS
+        if self.are_bytes:
+            return operation.BYTES
+        if self.left_as or self.dtype.itemsize == 2:
+            return operation.HALF_FLOATS if self.dtype.itemsize == 2 else self.left_as
         are_unit_floats = np.allclose(self.scale, 1 / 255) and not self.shift.any()
         return operation.UNIT_FLOATS if are_unit_floats else operation.FLOATS
 
@@ -121,11 +121,10 @@ class Levels(NamedTuple):
     def can_be_filled_by(self, step: Operation) -> bool:
         """False if torchvision would refuse or convert the fill, or if the tile cannot hold it."""
         fill = self.fill_of(step)
-        if fill is None:
-            return True
-        if len(fill) not in (1, self.channels):
+        if fill is not None and len(fill) not in (1, self.channels):
             return False
-        levels = self.levels_of(fill)
         if self.are_bytes:
-            return bool(np.isin(levels, _LEVELS).all())
-        return not step.needs_tile or bool(np.isin(levels.round(), _LEVELS).all())
+            return bool(np.isin(self.levels_of(fill), _LEVELS).all())
+        # torch's warps also blend the edge of an image with zeros.
+        is_a_warp = step.helper in (nearest_warp.warp, smooth_warp.warp)
+        return not is_a_warp or bool(np.isin(np.round([self.levels_of(fill), self.levels_of(None)]), _LEVELS).all())

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import inspect
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -130,6 +130,7 @@ def why_unknown(step: Any) -> str:
 
 
 class _Earlier(NamedTuple):
+    cls: type
     code: list[originals.Code]
     attributes: dict[str, Any]
     operation: Operation
@@ -144,33 +145,33 @@ class _Reading:
 
     def __init__(self) -> None:
         # A policy has many parts with the same code, which need be looked at only once.
-        self._code: dict[Any, originals.Code] = {}
+        self._unchanged: set[originals.Code] = set()
 
-    def _code_of(self, root: Any) -> originals.Code:
-        if root not in self._code:
-            self._code[root] = originals.code_of(root)
-        return self._code[root]
+    def _is_unchanged(self, code: originals.Code) -> bool:
+        if code not in self._unchanged and code.poll.holds():
+            self._unchanged.add(code)
+        return code in self._unchanged
 
     def read(self, step: Any) -> Known:
         reader = _reader_of(type(step))
         if reader is None:
             raise Unknown(name_of(step))
+        with contextlib.suppress(KeyError, ValueError, RuntimeError):  # a new array or tensor cannot be compared
+            earlier = _read_before[step]
+            is_as_it_was = earlier.cls is type(step) and earlier.attributes == vars(step)
+            if is_as_it_was and all(map(self._is_unchanged, earlier.code)):
+                return earlier.operation
+        attributes = {
+            name: held.copy() if isinstance(held, (list, dict)) else held for name, held in vars(step).items()
+        }
         # timm's steps hold the functions that they call.
-        functions = [
-            held for held in vars(step).values() if inspect.isfunction(held) or type(held) is functools.partial
-        ]
-        code = [self._code_of(each) for each in (type(step), *functions)]
+        functions = [held for held in attributes.values() if isinstance(held, (types.FunctionType, functools.partial))]
+        code = list(map(originals.code_of, (type(step), *functions)))
         if not originals.is_original(step, code[0]) or not all(each.is_original for each in code):
             raise Unknown(f"a changed {name_of(step)}")
-        with contextlib.suppress(KeyError, ValueError, RuntimeError):  # a new array or tensor cannot be compared
-            if _read_before[step][:2] == (code, vars(step)):
-                return _read_before[step].operation
-        attributes = {
-            name: copy.copy(held) if type(held) in (list, dict) else held for name, held in vars(step).items()
-        }
         operation = self._with_reader(reader, step)
         if isinstance(operation, Operation) and not reader.has_parts:
-            _read_before[step] = _Earlier(code, attributes, operation)
+            _read_before[step] = _Earlier(type(step), code, attributes, operation)
         return operation
 
     def _with_reader(self, reader: _Reader, step: Any) -> Known:

@@ -42,6 +42,7 @@ class Code:
         #: Holds until a name that was followed stands for something else.
         self.poll = Poll()
         self._seen: dict[int, object] = {}
+        self._places: set[tuple[int, str]] = set()
         if not isinstance(root, type):
             self._visit(root)
             return
@@ -73,11 +74,16 @@ class Code:
 
     def _named(self, namespace: Mapping[str, Any], names: set[str]) -> list[Any]:
         """What these names stand for, also in the libraries' modules among them. Global tables are not entered."""
-        found = [self.poll.same(namespace.get, name) for name in names & namespace.keys()]
-        inner = [each for each in found if isinstance(each, types.ModuleType) and _package_of(each) in _LIBRARIES]
-        for module in inner:
-            found += [self.poll.same(vars(module).get, name) for name in names & vars(module).keys()]
+        found = self._watched(namespace, names)
+        for each in map(namespace.get, names):
+            if isinstance(each, types.ModuleType) and _package_of(each) in _LIBRARIES:
+                found += self._watched(vars(each), names)
         return list(filter(callable, found))
+
+    def _watched(self, namespace: Mapping[str, Any], names: set[str]) -> list[Any]:
+        places = {(id(namespace), name) for name in names & namespace.keys()} - self._places
+        self._places |= places
+        return [self.poll.same(namespace.get, name) for _, name in places]
 
 
 _code: dict[Any, Code] = {}

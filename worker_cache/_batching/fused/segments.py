@@ -11,8 +11,7 @@ from worker_cache._batching.fused import stored_images
 from worker_cache._batching.fused.annotations import Mover
 from worker_cache._batching.fused.levels import Levels
 from worker_cache._batching.fused.operations import Known
-from worker_cache._batching.fused.ops import erasing, flip, pad
-from worker_cache._batching.fused.ops.operation import ERASED_FLOATS
+from worker_cache._batching.fused.ops import flip, pad
 from worker_cache._batching.fused.ops.pointwise import Pointwise
 from worker_cache._batching.fused.programs import Drawn, Placed, Program
 from worker_cache._batching.fused.results import Results
@@ -66,14 +65,15 @@ class Segment:
             self._levels = after or levels
             return "" if after is None else None
         parts = list(operation.with_all_parts())
-        erases_floats = not levels.are_bytes and any(part.apply is erasing.apply for part in parts)
-        states = {levels.state, ERASED_FLOATS} if erases_floats else {levels.state}
+        # Any part may come after any other.
+        leaving = [] if levels.are_bytes else [part for part in parts if part.leaves_floats]
         if levels.kind == pixels.TV_IMAGE and not operation.is_v2:
             return ""
         # v1 leaves a grey tensor with its one channel, whatever it is asked for.
         if (operation.channels or 0) > levels.channels and levels.kind != pixels.PIL and not operation.is_v2:
             return f"num_output_channels={operation.channels}"
         for part in parts:
+            states = {levels.state, *(other.leaves_floats for other in leaving if other is not part)}
             if not states.issubset(part.takes):
                 return part.narrowed_by
             if not levels.can_be_filled_by(part):
@@ -83,7 +83,7 @@ class Segment:
                 return f"num_output_channels={part.channels}"
         self._placed.append(Placed(operation, self.end, levels))
         levels = levels if operation.channels is None else levels.with_channels(operation.channels)
-        self._levels = levels._replace(is_erased=levels.is_erased or erases_floats)
+        self._levels = levels._replace(left_as=leaving[0].leaves_floats) if leaving else levels
         return None
 
     @lazy

@@ -20,20 +20,25 @@ _MARGIN = 3
 
 
 @helper
-def _spread_out(canvas: Any, padded: int, repeats_the_edge: bool) -> None:
-    """Copy the tile with four bytes for each pixel, and a margin of zeros or of its edge."""
+def _spread_out(step: Any, canvas: Any, padded: int, repeats_the_edge: bool) -> None:
+    """Copy the tile with four bytes for each pixel, and a margin of its edge or of the level that stands for 0."""
+    zero = 0
+    for channel in range(3):
+        settings = machine.record_at(step.channels, structs.CHANNEL, channel)
+        zero |= int(nearest_level(-settings.shift / settings.scale)) << 8 * channel
     height, width = canvas.height, canvas.width
     pitch, last = width + 2 * _MARGIN, canvas.depth - 1
     red, green, blue = plane_of(canvas, 0), plane_of(canvas, last // 2), plane_of(canvas, last)
     for y in range(-_MARGIN, height + _MARGIN):
         line = machine.integers_at(padded + 4 * ((y + _MARGIN) * pitch + _MARGIN))
         start = min(max(y, 0), height - 1) * width
-        shown = -1 if repeats_the_edge or 0 <= y < height else 0
+        is_shown = repeats_the_edge or 0 <= y < height
         for x in range(width):
-            line[x] = (red[start + x] | green[start + x] << 8 | blue[start + x] << 16) & shown
+            pixel = np.int32(red[start + x] | green[start + x] << 8 | blue[start + x] << 16)
+            line[x] = pixel if is_shown else np.int32(zero)
         for x in range(_MARGIN):
-            line[-1 - x] = line[0] if repeats_the_edge else 0
-            line[width + x] = line[width - 1] if repeats_the_edge else 0
+            line[-1 - x] = line[0] if repeats_the_edge else zero
+            line[width + x] = line[width - 1] if repeats_the_edge else zero
 
 
 @helper
@@ -163,7 +168,7 @@ def warp(step: Any, matrix: Any, filter: int, canvas: Any) -> bool:
     places = machine.integers_at(canvas.scratch.address)
     numbers, weights = canvas.scratch.address + 4 * width, canvas.scratch.address + 16 * width
     results, padded = machine.floats_at(canvas.scratch.address + 48 * width), canvas.scratch.address + 64 * width
-    _spread_out(canvas, padded, is_pillow)
+    _spread_out(step, canvas, padded, is_pillow)
     covers = machine.floats_at(numbers + 8 * width)
     # Pillow drops the fraction of a level, and torch rounds.
     rounding = _NUDGE if is_pillow else _HALF

@@ -12,11 +12,10 @@ from worker_cache._batching.fused.engine import machine, structs, windows
 from worker_cache._batching.fused.engine.drawing import add_action, happens, normal, scrambled, uniform, up_to
 from worker_cache._batching.fused.engine.kernels import applies, draws, helper
 from worker_cache._batching.fused.ops.operation import (
+    ANY_FLOATS,
     BYTES,
     ERASED_FLOATS,
-    FLOATS,
     PILLOW,
-    UNIT_FLOATS,
     Operation,
     described,
     require,
@@ -25,7 +24,6 @@ from worker_cache._batching.fused.ops.settings import bounds, is_v2, one_fill
 
 #: What a box is filled with: the step's values, or normal noise for each channel or for each pixel.
 _VALUES, _A_COLOUR, _NOISE = range(3)
-_ANY_FLOATS = (UNIT_FLOATS, FLOATS, ERASED_FLOATS)
 _TRIES_FOR_A_BOX, _MOST_BOXES = 10, 100
 
 
@@ -50,7 +48,8 @@ class Drawn(NamedTuple):
 def _operation(boxes: Boxes, content: int, values: list[float]) -> Operation:
     """The settings are the content and a value for each channel."""
     settings = (content, *values * (3 // len(values)))
-    return Operation(draw, boxes, apply, settings, fills=one_fill(values), repeats=boxes.most_count, needs_tile=False)
+    operation = Operation(draw, boxes, apply, settings, fills=one_fill(values), repeats=boxes.most_count)
+    return operation._replace(needs_tile=False, leaves_floats=ERASED_FLOATS)
 
 
 def read(step: Any) -> Operation:
@@ -58,10 +57,10 @@ def read(step: Any) -> Operation:
     require(log_ratios[0] <= log_ratios[1], step, "ratio")
     boxes = Boxes(float(step.p), *bounds(step, "scale", least=0), *log_ratios)
     if step.value is None or isinstance(step.value, str):
-        return _operation(boxes, _NOISE, [0.0])._replace(takes=_ANY_FLOATS, narrowed_by="value='random'")
+        return _operation(boxes, _NOISE, [0.0])._replace(takes=ANY_FLOATS, narrowed_by="value='random'")
     values = list(map(float, step.value if isinstance(step.value, (list, tuple)) else [step.value]))
     require(len(values) in (1, 3), step, "value")
-    takes = (PILLOW, BYTES, *_ANY_FLOATS) if is_v2(step) else (BYTES, *_ANY_FLOATS)
+    takes = (PILLOW, BYTES, *ANY_FLOATS) if is_v2(step) else (BYTES, *ANY_FLOATS)
     return _operation(boxes, _VALUES, values)._replace(takes=takes)
 
 
@@ -73,7 +72,7 @@ def read_timms(step: Any) -> Operation:
     areas = float(step.min_area), float(step.max_area)
     boxes = Boxes(float(step.probability), *areas, *bounds(step, "log_aspect_ratio"), least, most)
     content = _NOISE if step.per_pixel else _A_COLOUR if step.rand_color else _VALUES
-    takes = (BYTES, *_ANY_FLOATS) if content == _VALUES else _ANY_FLOATS
+    takes = (BYTES, *ANY_FLOATS) if content == _VALUES else ANY_FLOATS
     return _operation(boxes, content, [0.0])._replace(takes=takes, narrowed_by=described(step, "mode"))
 
 

@@ -9,7 +9,7 @@ from worker_cache._batching.fused.engine import machine, structs
 from worker_cache._batching.fused.engine.convolving import LONGEST_REACH, WEIGHTS_SIZE, convolve
 from worker_cache._batching.fused.engine.kernels import applies, helper
 from worker_cache._batching.fused.ops.amounts import amount_at, between, effect
-from worker_cache._batching.fused.ops.operation import NOT_ERASED, Operation, require
+from worker_cache._batching.fused.ops.operation import LEVELS, Operation, require
 from worker_cache._batching.fused.ops.settings import bounds, lengths
 
 #: The pixels that are further away than this many sigmas have less than a quarter of a level between them.
@@ -26,7 +26,7 @@ def read(step: Any) -> Operation:
     require(width % 2 and height % 2 and max(width, height) // 2 <= LONGEST_REACH, step, "kernel_size")
     low, high = bounds(step, "sigma")
     require(low > 0, step, "sigma")
-    return between(effect(apply, settings=Reach(width // 2, height // 2), helper=convolve, takes=NOT_ERASED), low, high)
+    return between(effect(apply, settings=Reach(width // 2, height // 2), helper=convolve, takes=LEVELS), low, high)
 
 
 @helper

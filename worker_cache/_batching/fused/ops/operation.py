@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 
 from worker_cache._batching.fused.engine.kernels import Kernel
 
-#: What an image is when it reaches a step. Unit floats go from 0 to 1. Erased floats have been written to the output.
+#: What an image is when it reaches a step. Unit floats go from 0 to 1.
 PILLOW, BYTES, UNIT_FLOATS = "a PIL image", "a uint8 tensor", "floats from 0 to 1"
-FLOATS, ERASED_FLOATS = "floats that do not go from 0 to 1", "floats after RandomErasing"
+FLOATS, HALF_FLOATS = "floats that do not go from 0 to 1", "floats of half precision"
+#: The tile cannot hold these. A cubic filter overshoots black and white, and erasing writes to the output.
+OVERSHOT_FLOATS, ERASED_FLOATS = "floats after a bicubic resize", "floats after RandomErasing"
 #: Those that the tile's bytes stand for with nothing but a scale, and those for which they need a shift too.
 PLAIN = (PILLOW, BYTES, UNIT_FLOATS)
-NOT_ERASED = (*PLAIN, FLOATS)
-ANYTHING = (*NOT_ERASED, ERASED_FLOATS)
+LEVELS = (*PLAIN, FLOATS)
+NOT_ERASED = (*LEVELS, OVERSHOT_FLOATS)
+ANY_FLOATS = (UNIT_FLOATS, FLOATS, HALF_FLOATS, OVERSHOT_FLOATS, ERASED_FLOATS)
+ANYTHING = (PILLOW, BYTES, *ANY_FLOATS)
 
 #: The value of padding, for all channels or for each. With None, a step has no fill at all.
 Fill = tuple[float, ...] | None
@@ -48,6 +52,8 @@ class Operation(NamedTuple):
     #: The images on which the kernels do what the step does, and the option of the step that has narrowed those.
     takes: tuple[str, ...] = PLAIN
     narrowed_by: str = ""
+    #: What floats are afterwards, if the tile can no longer hold them.
+    leaves_floats: str = ""
     #: The channels of the result, unless they are those of the image.
     channels: int | None = None
     #: Whether this is all of v2, which finds the image in a sample by itself.

@@ -10,7 +10,7 @@ from worker_cache._batching.fused.engine.drawing import add_action
 from worker_cache._batching.fused.engine.kernels import Kernel, applies, draws, helper
 from worker_cache._batching.fused.engine.nearest_resize import pick_the_nearest
 from worker_cache._batching.fused.engine.resampling import resample
-from worker_cache._batching.fused.ops.operation import NOT_ERASED, PILLOW, Operation, described, require
+from worker_cache._batching.fused.ops.operation import LEVELS, OVERSHOT_FLOATS, PILLOW, Operation, described, require
 from worker_cache._batching.fused.ops.settings import filter_modes, filters_of, lengths, v2_functions
 
 #: torch has other code for a result whose height and width add up to more than this.
@@ -53,10 +53,13 @@ def operation_of(step: Any, draw: Kernel, distribution: tuple[float, ...]) -> Op
     """For a step that has `interpolation`, and may have `antialias`."""
     # There is one rounding for each kind of arithmetic, in their order.
     roundings = (_pillows_rounding(), structs.AT_THE_END, structs.WIDTH_FIRST, structs.NEVER, structs.AT_THE_END)
-    is_nearest = [filter >= structs.NEAREST for filter in filters_of(step, step.interpolation)]
+    filters = filters_of(step, step.interpolation)
+    is_nearest = [filter >= structs.NEAREST for filter in filters]
     require(len(set(is_nearest)) == 1, step, "interpolation")
     resizer = pick_the_nearest if all(is_nearest) else resample
-    operation = Operation(draw, distribution, apply, roundings, resizer, needs_tile=False, takes=NOT_ERASED)
+    operation = Operation(draw, distribution, apply, roundings, resizer, needs_tile=False, takes=LEVELS)
+    if structs.BICUBIC in filters:
+        operation = operation._replace(leaves_floats=OVERSHOT_FLOATS)
     # Pillow always antialiases. timm's step has no such setting, and leaves it on.
     if getattr(step, "antialias", True) is True or all(is_nearest):
         return operation

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from worker_cache._batching.fused.engine import machine, nearest_warp, smooth_warp, structs
 from worker_cache._batching.fused.engine.kernels import Kernel, helper
 from worker_cache._batching.fused.ops.amounts import effect
-from worker_cache._batching.fused.ops.operation import PILLOW, Fills, Operation, require
+from worker_cache._batching.fused.ops.operation import LEVELS, PILLOW, Fills, Operation, require
 from worker_cache._batching.fused.ops.settings import fills_of, filters_of
 
 _MATRIX_SIZE = structs.MATRIX.itemsize
@@ -28,7 +28,7 @@ class Sampling(NamedTuple):
     def effect(self, apply: Kernel, settings: tuple[float, ...]) -> Operation:
         """The settings of every warp begin with its filter."""
         helper = nearest_warp.warp if self.filter == structs.NEAREST else smooth_warp.warp
-        operation = effect(apply, settings=(self.filter, *settings), helper=helper, fills=self.fills)
+        operation = effect(apply, settings=(self.filter, *settings), helper=helper, fills=self.fills, takes=LEVELS)
         if self.filter == structs.BICUBIC:
             return operation._replace(takes=(PILLOW,), narrowed_by="interpolation='bicubic'")
         return operation
