@@ -73,6 +73,28 @@ def test_views_are_fused_from_one_record(photos, first):
     assert_same((torch.manual_seed(0), list(DataLoader(one_by_one, 4, num_workers=2)))[1], seeded[0])
 
 
+class ViewsAsAModule(torch.nn.Module):
+    def __init__(self, library):
+        super().__init__()
+        self.large, self.small = (library.Compose([library.RandomCrop(side), v1.ToTensor()]) for side in (16, 8))
+        self.more = torch.nn.ModuleList([v2.Compose([v2.RandomCrop(4), v2.ToImage()])])
+
+    def forward(self, image):
+        return [self.large(image), self.small(image), *(each(image) for each in self.more)]
+
+
+@pytest.mark.parametrize("library", [v1, v2])
+def test_views_may_be_made_by_a_module(photos, library, cache_dir):
+    source = ImageFolder(photos, ViewsAsAModule(library))
+    plain = CachedDataset(source, cache_dir)
+    assert_as_uncached(plain)
+    fused = CachedDataset(ImageFolder(photos, ViewsAsAModule(library)), cache_dir, fuse=True)
+    loader = DataLoader(fused, 12, num_workers=2)
+    ((views, _),) = loader
+    assert [view.shape[-1] for view in views] == [16, 8, 4]
+    assert (loader.stats().route, fused.path, fused.stats().misses) == ("fused", plain.path, 0)
+
+
 def test_a_spectrogram_is_cached_and_its_masks_are_live():
     steps = torch.nn.Sequential(audio.MelSpectrogram(n_mels=8), audio.AmplitudeToDB(), audio.FrequencyMasking(4))
     dataset = CachedDataset(Piped(lambda index: torch.sin(torch.arange(2000.0) * (index + 1)), steps))

@@ -81,14 +81,13 @@ def boxes_of(size, format, dtype):
     st.sampled_from(["flat", "plane", "plane", "long", "many"]),
     st.sampled_from(["XYXY", "XYWH", "CXCYWH"]),
     st.sampled_from([torch.float32, torch.int64]),
-    st.sampled_from([None, None, 0, 1, 4]),
+    st.booleans(),
     st.integers(0, 999),
 )
-def test_masks_and_boxes_are_exact_for_the_same_draw(size, steps, mask, format, dtype, unwraps_at, seed):
+def test_masks_and_boxes_are_exact_for_the_same_draw(size, steps, mask, format, dtype, unwraps, seed):
     image = picture(*size, kind="tv")
     target = {"masks": masks_of(size, mask), "boxes": boxes_of(size, format, dtype), "labels": torch.arange(3)}
-    if unwraps_at is not None:
-        steps = [*steps[:unwraps_at], v2.ToPureTensor(), *steps[unwraps_at:]]
+    steps = [*steps, v2.ToPureTensor()] if unwraps else steps
     pipeline = v2.Compose(steps)
     alone, actions = fused(pipeline, image, seed)
     assume(alone is not None)
@@ -100,6 +99,12 @@ def test_masks_and_boxes_are_exact_for_the_same_draw(size, steps, mask, format, 
     for name, field in want[1].items():
         assert (type(got[name]), got[name].dtype, vars(got[name])) == (type(field), field.dtype, vars(field))
         assert torch.equal(got[name], field), name
+
+
+def test_after_unwrapping_the_first_field_is_the_image_as_it_is_unfused():
+    sample = {"mask": masks_of((20, 20), "plane"), "image": picture(20, 20, kind="tv")}
+    steps = v2.Compose([v2.RandomHorizontalFlip(1), v2.ToPureTensor(), v2.CenterCrop(8)])
+    torch.testing.assert_close(Recipe(steps)(sample, Draws(0)), steps(sample))
 
 
 def test_a_policy_refuses_a_mask_as_it_does_unfused():

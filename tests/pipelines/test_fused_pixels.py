@@ -143,7 +143,7 @@ def test_the_nearest_filter_is_exact(case, size, is_exact, flips_first, antialia
 
 
 @examples(300)
-@given(images(), st.tuples(*[st.integers(0, 9)] * 4), st.sampled_from([1, 2, 4]), fills, st.data())
+@given(images(), st.tuples(*[st.integers(0, 9)] * 4), st.sampled_from([1, 2, 4]), fills | st.just(123.7), st.data())
 def test_padding_is_exact(case, sides, count, fill, data):
     library, image = case
     mode = data.draw(st.sampled_from(["constant", "edge", "reflect", "symmetric"]))
@@ -176,6 +176,14 @@ def test_each_of_timms_operations_is_alike_with_one_of_its_signs(name, make, siz
         with mock.patch.multiple(random, random=lambda sign=sign: sign, uniform=lambda *_: drawn[0][0]):
             wanted.append(step(image))
     assert any(is_alike(got, want) for want in wanted)
+
+
+@pytest.mark.parametrize("fill", [33, (33,)])
+def test_timms_warps_take_one_level_for_a_grey_image_alone(fill):
+    step = timms.AugmentOp("Rotate", 1.0, 0.5, {"img_mean": fill, "interpolation": Image.Resampling.BICUBIC})
+    grey = photograph(40, 40, 1)
+    assert any(is_alike(fused(step, grey)[0], step(grey)) for _ in range(30))
+    assert Recipe(v1.Compose([step, v1.ToTensor()])).whole_segment(pixels.Form(pixels.PIL, 3)) is None
 
 
 @examples(200)

@@ -20,6 +20,7 @@ from timm.data.random_erasing import RandomErasing as TimmsErasing
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
+from worker_cache._batching.fused.recipes import Draws, Recipe
 from worker_cache._codec import pixels
 
 LIBRARIES = pytest.mark.parametrize("library", [v1, v2], ids=["v1", "v2"])
@@ -221,6 +222,27 @@ def test_erasing_draws_independent_normal_numbers(mode):
     assert stats.kstest(noise.flatten(), "norm").pvalue > 1e-4
     together = np.corrcoef([*noise[1:].T.numpy(), noise[:-1, 0].numpy()])
     assert np.abs(together - np.eye(4)).max() < 4 / len(noise) ** 0.5
+
+
+CUBIC = v2.Resize((20, 20), InterpolationMode.BICUBIC)
+FLOATS = v2.ToImage(), v2.ToDtype(torch.float32, scale=True)
+
+
+@pytest.mark.parametrize(
+    ("first", "sometimes"),
+    [
+        ([*FLOATS, v2.RandomCrop(20, 4, fill=-1)], []),
+        ([*FLOATS, CUBIC], []),
+        ([*FLOATS, CUBIC, v2.Pad(2)], [v2.RandomCrop(20, 9)]),
+        (FLOATS, [CUBIC]),
+        ([], [v2.Pad(50, padding_mode="reflect"), v2.CenterCrop(20)]),
+        ([], [v2.Pad(50, padding_mode="symmetric"), v2.CenterCrop(20)]),
+    ],
+)
+def test_a_step_happens_as_often_where_the_kernels_cannot_do_all(first, sometimes):
+    recipe = Recipe(v2.Compose([*first, v2.RandomApply([*sometimes, v2.Grayscale(3)], 0.5), v2.ToImage()]))
+    results = [recipe(photograph(20, 20), Draws(seed)) for seed in range(400)]
+    assert 160 < sum(torch.equal(each[0], each[2]) for each in results) < 240
 
 
 def marker(library, number):

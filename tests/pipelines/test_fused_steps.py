@@ -104,7 +104,8 @@ def test_a_padded_crop_is_exact_for_the_same_offsets(case, size, padding, mode, 
     got, drawn = fused(library.Compose([*before, crop, library.RandomHorizontalFlip(1)]), image, data.draw(sides))
     left, top, right, bottom = [padding] * 4 if isinstance(padding, int) else padding * (4 // len(padding))
     if got is None:
-        assert mode in ("reflect", "symmetric") and (max(left, right) >= width or max(top, bottom) >= height)
+        with pytest.raises((RuntimeError, IndexError)):
+            library.Compose([*before, crop])(image)
         return
     top += max(size[0] - height - top - bottom, 0)
     left += max(size[1] - width - left - right, 0)

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from fusing import picture
+from PIL import ImageOps
 from support import Made, assert_same, filled
 from timm.data import auto_augment as timms
 from timm.data import transforms as timms_steps
@@ -101,6 +102,9 @@ CHANGES = {
         lambda: v1.RandomInvert(1),
         lambda patch, _: patch.setattr(v1.functional.F_pil, "invert", mock.Mock(wraps=black)),
     ),
+    "a function of Pillow that it calls": changed(
+        lambda: v1.RandomInvert(1), lambda patch, _: patch.setattr(ImageOps, "invert", black)
+    ),
     "what applies a policy": changed(
         v1.RandAugment, lambda patch, _: patch.setattr(v1.autoaugment, "_apply_op", black)
     ),
@@ -147,6 +151,15 @@ def test_edited_tables_of_a_policy_are_followed_or_left_to_it(monkeypatch):
     assert torch.equal(read(weaker, v1.PILToTensor())[0], 255 - inverted)
 
 
+def test_an_edit_deep_inside_a_setting_is_followed():
+    policy, pad = v1.AutoAugment(), v2.Pad(1, fill=[0, 0, 0])
+    policy.policies = [[("Invert", 1.0, None)]]
+    inverted, _ = read(policy, pad, v1.PILToTensor())
+    policy.policies[0][0], pad._fill["others"][:] = ("Invert", 0.0, None), [255.0] * 3
+    batch, stats = read(policy, pad, torch.nn.Identity(), v1.PILToTensor())
+    assert torch.equal(batch, 255 - inverted) and stats.route == "fused"
+
+
 def test_an_option_of_a_later_release_must_have_its_default(monkeypatch):
     known = operations._OF_TORCHVISION["RandomAffine"]
     monkeypatch.setitem(
@@ -171,6 +184,7 @@ FLOATS = v1.ToTensor(), v1.Normalize(0.5, 0.5)
         ([v1.ToTensor(), v1.Resize(8, antialias=False)], "Resize with antialias=False on floats from 0 to 1"),
         ([*FLOATS, v1.ColorJitter(0.3)], "ColorJitter on floats that do not go from 0 to 1"),
         ([v1.ToTensor(), v1.Resize(8, 3), v1.ColorJitter(0.3)], "ColorJitter on floats after a bicubic resize"),
+        ([v2.ToImage(), v1.RandomCrop(8)], "RandomCrop on a tv_tensors.Image"),
         ([*FLOATS, v1.RandomErasing(), v1.RandomVerticalFlip()], "RandomVerticalFlip on floats after RandomErasing"),
     ],
 )

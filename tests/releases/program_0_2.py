@@ -108,9 +108,23 @@ def table():
     return datasets.Dataset.from_dict({"index": range(LENGTH)}).with_transform(prepare)
 
 
+class Augmenter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps = v2.Compose([v2.Resize(9), v2.RandomCrop(4)])
+
+
+def with_a_module():
+    """The release did not look for pipelines in a module, such as this one, which is for the training loop."""
+    dataset = training()
+    dataset.on_the_gpu = Augmenter()
+    return dataset
+
+
 LIBRARIES = {
     "torchvision v1": training,
     "torchvision v2": modern,
+    "with a module": with_a_module,
     "validation": lambda: Photos(v1.Compose([v1.Resize(10), v1.CenterCrop(8), v1.ToTensor()])),
     # Only a recipe that the release fused whole keeps its draws, and it did not know timm's jitter.
     "timm": lambda: Photos(timm.data.create_transform(8, is_training=True, color_jitter=None)),

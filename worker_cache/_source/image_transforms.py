@@ -18,7 +18,7 @@ from worker_cache._source import placeholders, steps
 _CAREFUL_CALLS = 16
 _NAMES_OF_AN_IMAGE = {"image", "img", "pic", "pil_img", "tensor"}
 #: torchvision's types for what has to be transformed together with its image.
-_ANNOTATIONS = {"BoundingBoxes", "Mask", "KeyPoints"}
+ANNOTATIONS = {"BoundingBoxes", "Mask", "KeyPoints"}
 _DEEPEST = 4
 
 
@@ -56,7 +56,7 @@ class OnTheImage:
     def _is_meant_for_the_image(self, sample: Any) -> bool:
         """After an error. Otherwise that is this sample's own, and later masks and boxes must still move along."""
         fields = list(objects.reachable([sample], objects.data_in, deepest=_DEEPEST))
-        if not _image_keys(sample) or any(type(each).__name__ in _ANNOTATIONS for each in fields):
+        if not _image_keys(sample) or any(type(each).__name__ in ANNOTATIONS for each in fields):
             return False
         if any(map(_names_an_image, filter(steps.library_of, steps.parts_of(self.pipeline)))):
             return True

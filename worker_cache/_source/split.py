@@ -110,7 +110,10 @@ class _Calls:
 class _Copier:
     """Copies whatever lies on the way from a dataset to its random pipelines. All else is shared with the original."""
 
-    def __init__(self, counts: Mapping[str, int], fuser: Fuser | None, trusts_unknown_steps: bool) -> None:
+    def __init__(
+        self, counts: Mapping[str, int], fuser: Fuser | None, trusts_unknown_steps: bool, enters_modules: bool
+    ) -> None:
+        self._enters_modules = enters_modules
         self._counts, self._fuser, self._trusts_unknown_steps = counts, fuser, trusts_unknown_steps
         self.cuts: dict[str, Cut] = {}
         #: Holds for as long as copying again would give the same.
@@ -133,6 +136,8 @@ class _Copier:
                 parts = (value.func, value.args, value.keywords)
                 function, args, keywords = copied = self._container(parts, place)
                 return value if copied is parts else functools.partial(function, *args, **keywords)
+            if place and isinstance(value, torch.nn.Module) and not (self._enters_modules and _augments(value)):
+                return value
             return self._instance(value, place) if _can_hold_a_pipeline(value, is_root=not place) else value
         finally:
             self._on_the_way.discard(id(value))
@@ -212,10 +217,15 @@ def _can_hold_a_pipeline(value: object, *, is_root: bool) -> bool:
     is_plain = cls.__new__ is object.__new__ and not any(vars(base).get("__slots__") for base in cls.__mro__)
     if not is_plain or not cls.__dictoffset__ or any(released.is_ours(base.__module__) for base in cls.__mro__):
         return False
-    # The layers of a model are no augmentation. torchvision's datasets keep their pipelines in a second object too.
+    # torchvision's datasets keep their pipelines in a second object too.
     is_dataset = hasattr(cls, "__getitem__") and hasattr(cls, "__len__")
     is_helper = origins.is_users_class(cls) or cls.__name__ == "StandardTransform"
-    return is_root or (not isinstance(value, torch.nn.Module) and (is_dataset or is_helper))
+    return is_root or is_dataset or is_helper
+
+
+def _augments(module: torch.nn.Module) -> bool:
+    """The layers of a model are no augmentation. A module that draws and has no weights is, as one for two views."""
+    return next(module.parameters(), None) is None and steps.may_draw(module)
 
 
 class Stored(NamedTuple):
@@ -270,9 +280,14 @@ class Split:
         With a `fuser`, a conversion to floats is live too, even in a pipeline that has no random step.
         """
         self.original, self.fuser, self.trusts_unknown_steps = dataset, fuser, trusts_unknown_steps
-        copier = _Copier(counts or {}, fuser, trusts_unknown_steps)
-        #: What is decoded and watched in the dataset's place.
-        self.copy = copier.copy(dataset) if _can_hold_a_pipeline(dataset, is_root=True) else dataset
+        # Modules come last, because one more cut would change the identity of a dataset that has others already.
+        for enters_modules in (False, True):
+            self._enters_modules = enters_modules
+            copier = _Copier(counts or {}, fuser, trusts_unknown_steps, enters_modules)
+            #: What is decoded and watched in the dataset's place.
+            self.copy = copier.copy(dataset) if _can_hold_a_pipeline(dataset, is_root=True) else dataset
+            if copier.cuts:
+                break
         self.cuts, self._poll = copier.cuts, copier.poll
         self.counts = dict(counts) if counts else {place: cut.count for place, cut in self.cuts.items()}
         self._copied = dict(origins.own_dict(self.copy))
@@ -281,7 +296,7 @@ class Split:
         """Pass on whatever has been set on the user's dataset. What decoding has set on the copy stays."""
         if self._poll.holds():
             return
-        copier = _Copier(self.counts, self.fuser, self.trusts_unknown_steps)
+        copier = _Copier(self.counts, self.fuser, self.trusts_unknown_steps, self._enters_modules)
         fresh, state = dict(origins.own_dict(copier.copy(self.original))), vars(self.copy)
         state.update({name: value for name, value in fresh.items() if self._copied.get(name, fresh) is not value})
         for name in self._copied.keys() - fresh.keys():

@@ -11,7 +11,7 @@ import torch
 
 from worker_cache._batching.fused import stored_images
 from worker_cache._batching.fused.levels import Levels
-from worker_cache._batching.fused.programs import Drawn, Placed, Program
+from worker_cache._batching.fused.programs import DrawnBatch, Placed, Program
 from worker_cache._batching.fused.results import Results
 from worker_cache._codec import pixels
 from worker_cache._codec.arrays import NUMPY_TWINS, Allocate, allocated
@@ -33,27 +33,25 @@ class Mover:
 
     def _converted(self, annotation: Any, start: int, stop: float) -> Any:
         for position, step in self._conversions.items():
-            # Alone, a plain tensor would be taken for the image.
-            if start <= position < stop and type(annotation) is not torch.Tensor:
+            if start <= position < stop:
                 annotation = step(annotation)
         return annotation
 
     def moved(
-        self, annotations: Sequence[Any], program: Program, drawn: Drawn, allocate: Allocate
+        self, annotations: Sequence[Any], program: Program, drawn: DrawnBatch, allocate: Allocate
     ) -> Results | list[Any]:
         """There is one annotation for each of the images that `program` has drawn for."""
         rendered = self._rendered(annotations, drawn, allocate) if self._are_planes(annotations) else None
         return rendered or self._one_by_one(annotations, program, drawn)
 
-    def _one_by_one(self, annotations: Sequence[Any], program: Program, drawn: Drawn) -> list[Any]:
+    def _one_by_one(self, annotations: Sequence[Any], program: Program, drawn: DrawnBatch) -> list[Any]:
         results = []
         for annotation, actions in zip(annotations, program.actions_by_image(drawn), strict=True):
             done = 0
             for (operation, position, _), numbers in actions:
                 if operation.move is not None:
                     annotation, done = self._converted(annotation, done, position), position
-                    if type(annotation) is not torch.Tensor:
-                        annotation = operation.move(annotation, operation, numbers)
+                    annotation = operation.move(annotation, operation, numbers)
             results.append(self._converted(annotation, done, float("inf")))
         return results
 
@@ -61,11 +59,9 @@ class Mover:
     def _for_masks(self) -> tuple[Program, Any] | None:
         """The program, and a mask that has been through the conversions. None if the kernels would not be exact."""
         levels, example = Levels.of_a_mask(), pixels.tv_class("Mask")(torch.zeros(1, 1, dtype=torch.uint8))
-        for operation, position, _ in self._placed:
-            moves = [part for part in operation.with_all_parts() if part.move is not None]
-            is_still_a_mask = type(self._converted(example, 0, position)) is type(example)
-            if not all(is_still_a_mask and part.is_exact_on_masks and levels.can_be_filled_by(part) for part in moves):
-                return None
+        moves = [part for each in self._placed for part in each.operation.with_all_parts() if part.move is not None]
+        if not all(part.is_exact_on_masks and levels.can_be_filled_by(part) for part in moves):
+            return None
         program = Program([each._replace(levels=levels) for each in self._placed], levels)
         return program, self._converted(example, 0, float("inf"))
 
@@ -77,7 +73,7 @@ class Mover:
             kinds = {(each.dtype, each.shape[:-2], each.is_cpu) for each in annotations}
         return kinds in ({(torch.uint8, (), True)}, {(torch.uint8, (1,), True)})
 
-    def _rendered(self, masks: Sequence[Any], drawn: Drawn, allocate: Allocate) -> Results | None:
+    def _rendered(self, masks: Sequence[Any], drawn: DrawnBatch, allocate: Allocate) -> Results | None:
         if self._for_masks is None:
             return None
         program, example = self._for_masks

@@ -115,16 +115,25 @@ class Levels(NamedTuple):
         )
 
     def levels_of(self, fill: Fill) -> NDArray[np.float64]:
-        """For each channel, the level that a fill stands for."""
-        return (np.array(fill or [0.0], np.float64) - self.shift) / self.scale
+        """For each channel, the level that a fill stands for. Bytes drop its fraction."""
+        levels = (np.array(fill or [0.0], np.float64) - self.shift) / self.scale
+        return np.trunc(levels) if self.are_bytes else levels
+
+    def _holds(self, fill: Fill) -> bool:
+        return bool(np.isin(self.levels_of(fill).round(), _LEVELS).all())
 
     def can_be_filled_by(self, step: Operation) -> bool:
-        """False if torchvision would refuse or convert the fill, or if the tile cannot hold it."""
+        """False if the library would refuse or convert the fill, or if the tile would have to hold it and cannot."""
         fill = self.fill_of(step)
-        if fill is not None and len(fill) not in (1, self.channels):
+        if (fill is not None and len(fill) not in (1, self.channels)) or (step.fills_only_grey and self.channels > 1):
             return False
-        if self.are_bytes:
-            return bool(np.isin(self.levels_of(fill), _LEVELS).all())
         # torch's warps also blend the edge of an image with zeros.
-        is_a_warp = step.helper in (nearest_warp.warp, smooth_warp.warp)
-        return not is_a_warp or bool(np.isin(np.round([self.levels_of(fill), self.levels_of(None)]), _LEVELS).all())
+        is_a_warp = step.subroutine in (nearest_warp.warp, smooth_warp.warp)
+        return not (self.are_bytes or is_a_warp) or (self._holds(fill) and self._holds(None))
+
+    def left_by(self, step: Operation) -> str:
+        """What these floats are after the step, if the tile cannot hold them then. A crop alone does not cause that."""
+        is_a_harmless_crop = (
+            step.leaves_floats == operation.CROPPED_FLOATS and not self.left_as and self._holds(self.fill_of(step))
+        )
+        return "" if self.are_bytes or is_a_harmless_crop else step.leaves_floats

@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from worker_cache._batching.fused import originals
 from worker_cache._batching.fused.ops import (
     affine,
@@ -107,11 +109,12 @@ class Unknown(Exception):
 def steps_of(pipeline: Any) -> list[Any]:
     """The steps of nested pipelines, in order. Another library's pipeline is one step, because it does more."""
     cls = type(pipeline)
-    if (cls.__module__, cls.__name__) not in _TORCHVISION.pipelines:
+    if (cls.__module__, cls.__name__) not in _TORCHVISION.pipelines and cls is not torch.nn.Identity:
         return [pipeline]
     if not originals.is_original(pipeline, originals.code_of(cls)):
         return [pipeline]
-    return [step for inner in _TORCHVISION.steps_of(pipeline) for step in steps_of(inner)]
+    inner_steps = [] if cls is torch.nn.Identity else _TORCHVISION.steps_of(pipeline)
+    return [step for inner in inner_steps for step in steps_of(inner)]
 
 
 def operation_of(step: Any) -> Known | None:
@@ -161,9 +164,7 @@ class _Reading:
             is_as_it_was = earlier.cls is type(step) and earlier.attributes == vars(step)
             if is_as_it_was and all(map(self._is_unchanged, earlier.code)):
                 return earlier.operation
-        attributes = {
-            name: held.copy() if isinstance(held, (list, dict)) else held for name, held in vars(step).items()
-        }
+        attributes = _copied(vars(step))
         # timm's steps hold the functions that they call.
         functions = [held for held in attributes.values() if isinstance(held, (types.FunctionType, functools.partial))]
         code = list(map(originals.code_of, (type(step), *functions)))
@@ -197,6 +198,13 @@ class _Reading:
         if isinstance(operation, Pointwise):
             raise UnknownOption(f"{name_of(step)} inside it")
         return operation
+
+
+def _copied(value: Any) -> Any:
+    """Equal to the value until one of its containers is edited, however deep that lies."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
 
 
 def _reader_of(cls: type) -> _Reader | None:

@@ -73,10 +73,10 @@ class Code:
             self._visit(member)
 
     def _named(self, namespace: Mapping[str, Any], names: set[str]) -> list[Any]:
-        """What these names stand for, also in the libraries' modules among them. Global tables are not entered."""
+        """What these names stand for, also in the libraries' and Pillow's modules among them. Tables are left out."""
         found = self._watched(namespace, names)
         for each in map(namespace.get, names):
-            if isinstance(each, types.ModuleType) and _package_of(each) in _LIBRARIES:
+            if isinstance(each, types.ModuleType) and _package_of(each) in (*_LIBRARIES, "PIL"):
                 found += self._watched(vars(each), names)
         return list(filter(callable, found))
 

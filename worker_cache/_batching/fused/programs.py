@@ -49,7 +49,7 @@ def _address(kernel: Kernel | None) -> int:
 
 def compile_kernels(operations: Iterable[Operation]) -> None:
     parts = [part for operation in operations for part in operation.with_all_parts()]
-    own = [kernel for part in parts for kernel in (part.draw, part.apply, part.helper)]
+    own = [kernel for part in parts for kernel in (part.draw, part.apply, part.subroutine)]
     for kernel in (locate, batches.draw, batches.render, flush, write, *own):
         _address(kernel)
 
@@ -62,7 +62,7 @@ class Placed(NamedTuple):
     levels: Levels
 
 
-class Drawn(NamedTuple):
+class DrawnBatch(NamedTuple):
     """What is to be done to each image of a batch, and the size that they all have afterwards."""
 
     images: Table
@@ -101,14 +101,14 @@ class Program:
         step["number"], step["position"] = number, row.position
         step["draw"], step["distribution"] = operation.draw.address, self._kept(np.array(operation.distribution, float))
         step["apply"], step["settings"] = _address(operation.apply), self._kept(np.array(operation.settings, float))
-        step["helper"], step["needs_tile"] = _address(operation.helper), operation.needs_tile
+        step["subroutine"], step["needs_tile"] = _address(operation.subroutine), operation.needs_tile
         step["parts"], step["part_count"] = self._steps[first_part:].ctypes.data, len(operation.parts)
         step["arithmetic"], step["has_fill"] = levels.arithmetic(is_v2=operation.is_v2), fill is not None
         step["channels"] = self._channels(levels, levels.levels_of(fill))
         if is_skipped:
             step["apply"] = 0
         elif levels.is_a_mask:
-            step["helper"] = pick_the_nearest.address
+            step["subroutine"] = pick_the_nearest.address
 
     def _channels(self, levels: Levels, fill: Table) -> int:
         channels = np.zeros(_MOST_CHANNELS, structs.CHANNEL)
@@ -119,14 +119,14 @@ class Program:
         self._memory.append(table)
         return table.ctypes.data
 
-    def draw(self, images: Table, seed: int, first_place: int) -> Drawn | None:
+    def draw(self, images: Table, seed: int, first_place: int) -> DrawnBatch | None:
         """None if the results would differ in size, or an image has to go through the real steps."""
         actions = np.empty(len(images) * self._most_actions, structs.ACTION)
         steps = self._steps_address, self._step_count
         size = entry_points().draw(*steps, images.ctypes.data, len(images), seed, first_place, actions.ctypes.data)
-        return Drawn(images, actions, *divmod(size, batches.LONGEST_RESULT)) if size else None
+        return DrawnBatch(images, actions, *divmod(size, batches.LONGEST_RESULT)) if size else None
 
-    def render(self, drawn: Drawn, allocate: Allocate) -> Table | None:
+    def render(self, drawn: DrawnBatch, allocate: Allocate) -> Table | None:
         """The results, channels first. None if an image has to go through the real steps after all."""
         images, actions, height, width = drawn
         memory = allocated(len(images) * self._depth * height * width * self._dtype.itemsize, allocate)
@@ -135,7 +135,7 @@ class Program:
             return None
         return np.ndarray((len(images), self._depth, height, width), self._dtype, memory)
 
-    def actions_by_image(self, drawn: Drawn) -> Iterator[list[tuple[Placed, list[float]]]]:
+    def actions_by_image(self, drawn: DrawnBatch) -> Iterator[list[tuple[Placed, list[float]]]]:
         """Each action is the step that has drawn it, and the numbers."""
         counts = drawn.images["action_count"].tolist()
         used = drawn.actions[: sum(counts)]

@@ -12,10 +12,10 @@ import torch
 
 from worker_cache._codec import pixels
 from worker_cache._codec.pixels import Form
+from worker_cache._source.image_transforms import ANNOTATIONS
 from worker_cache._source.placeholders import Path
 
 _LABELS = (type(None), numbers.Number, str, bytes, np.generic)
-_ANNOTATIONS = ("Mask", "BoundingBoxes", "KeyPoints")
 _DEEPEST = 4
 
 
@@ -48,7 +48,7 @@ def scene_of(value: Any) -> Scene | None:
     """None unless the value is an image, or has one beside annotations of its size and labels that v2 leaves alone."""
     if (form := pixels.form_of(value)) is not None:
         return Scene((), form)
-    annotation_classes = tuple(map(pixels.tv_class, _ANNOTATIONS))
+    annotation_classes = tuple(map(pixels.tv_class, ANNOTATIONS))
     scene, annotations, sizes = None, [], set()
     for path, leaf in _leaves(value, ()):
         if type(leaf) in annotation_classes:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from worker_cache._batching.fused import stored_images
+from worker_cache._batching.fused import operations, stored_images
 from worker_cache._batching.fused.annotations import Mover
 from worker_cache._batching.fused.levels import Levels
 from worker_cache._batching.fused.operations import Known
 from worker_cache._batching.fused.ops import flip, pad
+from worker_cache._batching.fused.ops.operation import CROPPED_FLOATS, ERASED_FLOATS, OVERSHOT_FLOATS, Operation
 from worker_cache._batching.fused.ops.pointwise import Pointwise
-from worker_cache._batching.fused.programs import Drawn, Placed, Program
+from worker_cache._batching.fused.programs import DrawnBatch, Placed, Program
 from worker_cache._batching.fused.results import Results
 from worker_cache._batching.fused.scenes import Scene
 from worker_cache._codec import pixels
@@ -23,6 +25,24 @@ from worker_cache._source import placeholders
 from worker_cache._source.placeholders import Path
 from worker_cache._source.steps import name_of
 from worker_cache._system.lazy import lazy
+
+
+class _NotFusable(Exception):
+    """The message goes on from the name of the step."""
+
+
+def _require_fusable(part: Operation, levels: Levels, *, is_inside_another: bool) -> None:
+    if levels.state not in part.takes:
+        raise _NotFusable(f"with {part.narrowed_by} on {levels.state}" if part.narrowed_by else f"on {levels.state}")
+    if not levels.can_be_filled_by(part):
+        raise _NotFusable(f"with fill={list(levels.fill_of(part) or [0])} on {levels.state}")
+    # The images of a batch must all have the same channels.
+    if is_inside_another and part.channels not in (None, levels.channels):
+        raise _NotFusable(f"with num_output_channels={part.channels} inside it")
+
+
+def _strictest(states: list[str]) -> str:
+    return max(states, key=["", OVERSHOT_FLOATS, CROPPED_FLOATS, ERASED_FLOATS].index)
 
 
 class Segment:
@@ -37,9 +57,10 @@ class Segment:
         #: If that step is a known one, what it is and what it cannot be fused on.
         self.left_out = ""
         while self.end < len(steps) and (operation := known[self.end]) is not None:
-            state = self._levels.state
-            if (objection := self._add(steps[self.end], operation)) is not None:
-                self.left_out = f"{name_of(steps[self.end])}{objection and ' with '}{objection} on {state}"
+            try:
+                self._add(steps[self.end], operation)
+            except _NotFusable as reason:
+                self.left_out = f"{name_of(steps[self.end])} {reason}"
                 break
             if isinstance(operation, Pointwise) and operation.converts_annotations:
                 conversions[self.end] = steps[self.end]
@@ -48,49 +69,47 @@ class Segment:
         parts = [part for each in self._placed for part in each.operation.with_all_parts()]
         #: Only v2 finds the image in a sample by itself.
         self._takes_samples = all(operation and operation.is_v2 for operation in known[start : self.end])
-        self._takes_annotations = self._takes_samples and all(part.takes_annotations for part in parts)
+        # After `ToPureTensor`, v2 takes whichever field comes first for the image.
+        unwraps_early = any(name_of(step) == "ToPureTensor" for step in steps[start : self.end][:-1])
+        are_all_for_annotations = all(part.takes_annotations for part in parts)
+        self._takes_annotations = self._takes_samples and are_all_for_annotations and not unwraps_early
         gives_tensors = self._levels.kind in (pixels.TENSOR, pixels.TV_IMAGE)
         #: Whether the segment does all the steps and gives a tensor, so that it can make whole batches.
         self.is_whole = start == 0 and self.end == len(steps) > 0 and gives_tensors
-        # A flip is quicker as it is. So is a crop, unless it comes first and finds the pixels ready in the record.
-        cheap = (None, flip.apply, pad.apply) if start else (None, flip.apply)
-        is_costly = any(part.apply not in cheap for part in parts)
-        self.is_worthwhile = self.is_whole or is_costly or not self._levels.are_bytes
+        # A crop is quicker as it is, unless it comes first and finds the pixels ready in the record.
+        is_a_late_crop = start > 0 and all(part.apply in (None, flip.apply, pad.apply) for part in parts)
+        is_costly = any(map(operations.is_costly, known[start : self.end]))
+        self.is_worthwhile = self.is_whole or not self._levels.are_bytes or (is_costly and not is_a_late_crop)
 
-    def _add(self, step: Any, operation: Known) -> str | None:
-        """Unless that works, this returns the option that is in the way, which may be empty."""
+    def _add(self, step: Any, operation: Known) -> None:
         levels = self._levels
         if isinstance(operation, Pointwise):
-            after = levels.after(step)
-            self._levels = after or levels
-            return "" if after is None else None
-        parts = list(operation.with_all_parts())
-        # Any part may come after any other.
-        leaving = [] if levels.are_bytes else [part for part in parts if part.leaves_floats]
+            if (after := levels.after(step)) is None:
+                raise _NotFusable(f"on {levels.state}")
+            self._levels = after
+            return
         if levels.kind == pixels.TV_IMAGE and not operation.is_v2:
-            return ""
+            raise _NotFusable("on a tv_tensors.Image, though it is not of v2")
         # v1 leaves a grey tensor with its one channel, whatever it is asked for.
         if (operation.channels or 0) > levels.channels and levels.kind != pixels.PIL and not operation.is_v2:
-            return f"num_output_channels={operation.channels}"
+            raise _NotFusable("on a grey tensor")
+        parts = list(operation.with_all_parts())
         for part in parts:
-            states = {levels.state, *(other.leaves_floats for other in leaving if other is not part)}
-            if not states.issubset(part.takes):
-                return part.narrowed_by
-            if not levels.can_be_filled_by(part):
-                return f"fill={list(levels.fill_of(part) or ())}"
-            # The images of a batch must all have the same channels.
-            if part is not operation and part.channels not in (None, levels.channels):
-                return f"num_output_channels={part.channels}"
+            _require_fusable(part, levels, is_inside_another=part is not operation)
+        leavings = [(part, left_as) for part in parts if (left_as := levels.left_by(part))]
+        # The parts may come in any order, so beside one that leaves the tile's range only flips and erasing are safe.
+        for (leaver, left_as), part in itertools.product(leavings, parts):
+            if part is not leaver and not {left_as, CROPPED_FLOATS}.issubset(part.takes):
+                raise _NotFusable(f"with a step inside it that may get {left_as}")
         self._placed.append(Placed(operation, self.end, levels))
         levels = levels if operation.channels is None else levels.with_channels(operation.channels)
-        self._levels = levels._replace(left_as=leaving[0].leaves_floats) if leaving else levels
-        return None
+        self._levels = levels._replace(left_as=_strictest([levels.left_as, *(left_as for _, left_as in leavings)]))
 
     @lazy
     def program(self) -> Program:
         return Program(self._placed, self._levels)
 
-    def render(self, drawn: Drawn, allocate: Allocate) -> Results | None:
+    def render(self, drawn: DrawnBatch, allocate: Allocate) -> Results | None:
         values, levels = self.program.render(drawn, allocate), self._levels
         cls = {pixels.TENSOR: torch.Tensor, pixels.TV_IMAGE: pixels.tv_image_class()}.get(levels.kind)
         return None if values is None else Results(values, levels.dtype, cls)

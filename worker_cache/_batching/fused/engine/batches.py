@@ -1,4 +1,4 @@
-"""The two kernels that Python calls: one draws the actions of a batch, and the other does them, image by image."""
+"""One kernel draws the actions of a batch, and the other does them, image by image."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from typing import Any
 from worker_cache._batching.fused.engine import machine, structs, windows
 from worker_cache._batching.fused.engine.drawing import drawn_at, scrambled
 from worker_cache._batching.fused.engine.kernels import NUMBER, SEED, helper, kernel
+from worker_cache._batching.fused.engine.memory import prefetch
 
 LONGEST_RESULT = 1 << 30
 _PLAN_SIZE, _CANVAS_SIZE = structs.PLAN.itemsize, structs.CANVAS.itemsize
-_CACHE_LINE, _PREFETCHED = 64, 4096
+_PREFETCHED = 4096
 
 
 @helper
@@ -44,15 +45,14 @@ def draw(steps: int, step_count: int, images: int, count: int, seed: Any, first_
 @helper
 def _prefetch(image: Any) -> None:
     """A small image is read in less time than the processor takes to notice that it is being read."""
-    for address in range(image.address, image.address + min(image.size, _PREFETCHED), _CACHE_LINE):
-        machine.prefetch(address)
+    prefetch(image.address, min(image.size, _PREFETCHED))
 
 
 @helper
 def _render_one(steps: int, image: Any, actions: int, first: int, canvas: Any) -> Any:
     windows.show(canvas, image.address, image.height, image.width, image.is_planar)
     canvas.depth = image.channels
-    canvas.is_settled = canvas.is_beyond_levels = canvas.is_written = False
+    canvas.is_settled = canvas.is_written = False
     for number in range(first, first + image.action_count):
         step = machine.record_at(steps, structs.STEP, machine.record_at(actions, structs.ACTION, number).step)
         if not step.apply:  # a mask skips the steps that move no pixels

@@ -109,7 +109,7 @@ def flush(canvas: Any, destination: int) -> bool:
     height, width = rows.length, columns.length
     if destination == windows.TILE:
         # A grey image may be given three channels in place.
-        if canvas.is_beyond_levels or not reserve(canvas.spare, 3 * height * width):
+        if not reserve(canvas.spare, 3 * height * width):
             return False
         target = machine.record_at(machine.on_the_stack(_TARGET_SIZE), structs.TARGET, 0)
         target.address, target.plane = canvas.spare.address, height * width

@@ -39,7 +39,11 @@ def compiler() -> ModuleType:
 
 
 class Kernel:
-    """It returns False, or 0, if the real steps have to run instead."""
+    """It returns False, or 0, if the real steps have to run instead.
+
+    Those draw anew, which would make what was drawn here rarer. So a kernel refuses only what the real step raises
+    for, and all else is refused beforehand, by `Operation.takes`.
+    """
 
     def __init__(self, parameters: tuple[np.dtype[Any], ...], function: Callable[..., int]) -> None:
         self.parameters, self.function = parameters, function

@@ -6,9 +6,10 @@ from typing import Any
 
 from worker_cache._batching.fused.engine import machine, structs
 from worker_cache._batching.fused.engine.kernels import NUMBER, helper, kernel
+from worker_cache._batching.fused.engine.memory import prefetch
 
 _L, _R, _G, _B = b"LRGB"
-_CACHE_LINE, _LONGEST_HEAD = 64, 256
+_LONGEST_HEAD = 256
 
 
 @helper
@@ -59,8 +60,7 @@ def locate(
     for number in range(count):
         body = data + machine.longs_at(offsets)[number]
         texts = machine.record_at(places, structs.PLACE, number * place_step).texts
-        for address in range(body, body + min(texts + plan_size, _LONGEST_HEAD) + _CACHE_LINE, _CACHE_LINE):
-            machine.prefetch(address)
+        prefetch(body, min(texts + plan_size, _LONGEST_HEAD))
     channels = 0
     for number in range(count):
         body, length = data + machine.longs_at(offsets)[number], machine.longs_at(lengths)[number]

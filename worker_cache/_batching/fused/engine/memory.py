@@ -9,7 +9,9 @@ import numpy as np
 from worker_cache._batching.fused.engine import machine
 from worker_cache._batching.fused.engine.kernels import helper
 
-_LOWEST, _HIGHEST = np.float32(0), np.float32(255)
+_CACHE_LINE = 64
+#: Added before a fraction is dropped, it keeps what falls just short of a whole number from losing a level.
+NUDGE = np.float32(1e-3)
 
 
 @helper
@@ -29,9 +31,25 @@ def plane_of(canvas: Any, channel: int) -> Any:
 
 
 @helper
-def clamped(value: Any) -> Any:
-    value = value if value > _LOWEST else _LOWEST
-    return value if value < _HIGHEST else _HIGHEST
+def prefetch(address: int, size: int) -> None:
+    for line in range(address & -_CACHE_LINE, address + size, _CACHE_LINE):
+        machine.prefetch(line)
+
+
+@helper
+def larger(first: Any, second: Any) -> Any:
+    """Unlike `max`, this spends no instructions on floats that are not numbers."""
+    return first if first > second else second
+
+
+@helper
+def smaller(first: Any, second: Any) -> Any:
+    return first if first < second else second
+
+
+@helper
+def clamped(value: Any, low: Any, high: Any) -> Any:
+    return smaller(larger(value, low), high)
 
 
 @helper

@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from worker_cache._batching.fused.engine import machine, structs, windows
 from worker_cache._batching.fused.engine.kernels import helper, kernel
-from worker_cache._batching.fused.engine.memory import clamped, nearest_level, reserve
+from worker_cache._batching.fused.engine.memory import nearest_level, reserve
 from worker_cache._batching.fused.engine.sums import add_up
 from worker_cache._batching.fused.engine.writing import scaling_of, take_apart, write_plane
 
@@ -169,7 +167,7 @@ def _resample(canvas: Any, rows: Any, columns: Any, target: Any) -> bool:
             _filter_height(canvas, start, weights, row_taps, span, band + 4 * y * band_pitch, room)
         floats = machine.floats_at(band)
         for index in range(count * band_pitch if rounds_twice else 0):
-            floats[index] = np.rint(clamped(floats[index]))
+            floats[index] = nearest_level(floats[index])
         if not keeps_width:
             factors, results = machine.floats_at(column_weights), machine.floats_at(lines)
             _filter_width(floats, band_pitch, lefts, factors, column_taps, width, depth, results, line_pitch)

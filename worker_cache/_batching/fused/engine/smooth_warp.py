@@ -9,12 +9,10 @@ import numpy as np
 
 from worker_cache._batching.fused.engine import machine, structs
 from worker_cache._batching.fused.engine.kernels import helper, warps
-from worker_cache._batching.fused.engine.memory import level_below, nearest_level, plane_of, reserve
+from worker_cache._batching.fused.engine.memory import NUDGE, clamped, level_below, nearest_level, plane_of, reserve
 from worker_cache._batching.fused.engine.sums import add_up
 
 _ZERO, _HALF, _ONE = np.float32(0), np.float32(0.5), np.float32(1)
-#: Keeps a sum of weights that falls just short of 1 from costing a level.
-_NUDGE = np.float32(1e-3)
 #: The pixels around the image that a filter may read.
 _MARGIN = 3
 
@@ -42,12 +40,6 @@ def _spread_out(step: Any, canvas: Any, padded: int, repeats_the_edge: bool) -> 
 
 
 @helper
-def _between(value: Any, low: Any, high: Any) -> Any:
-    value = value if value > low else low
-    return value if value < high else high
-
-
-@helper
 def _locate(matrix: Any, y: int, width: int, height: int, is_pillow: bool, places: Any, numbers: int) -> None:
     """For each pixel of a row: the pixel above and left of its place, the fractions beyond that, and its cover.
 
@@ -62,13 +54,13 @@ def _locate(matrix: Any, y: int, width: int, height: int, is_pillow: bool, place
         center = np.int32(x) + 0.5
         source_x, source_y = xx * center + first_x + x_offset, yx * center + first_y + y_offset
         is_inside = (source_x >= 0) & (source_x < right) & (source_y >= 0) & (source_y < bottom)
-        column = _between(np.float32(source_x - 0.5), -_ONE, np.float32(right))
-        row = _between(np.float32(source_y - 0.5), -_ONE, np.float32(bottom))
+        column = clamped(np.float32(source_x - 0.5), -_ONE, np.float32(right))
+        row = clamped(np.float32(source_y - 0.5), -_ONE, np.float32(bottom))
         left, top = np.floor(column), np.floor(row)
         across[x], down[x] = column - left, row - top
         places[x] = 4 * ((np.int32(top) + _MARGIN) * pitch + np.int32(left) + _MARGIN)
-        fade_x = _between(column + _ONE, _ZERO, _ONE) * _between(np.float32(right) - column, _ZERO, _ONE)
-        fade_y = _between(row + _ONE, _ZERO, _ONE) * _between(np.float32(bottom) - row, _ZERO, _ONE)
+        fade_x = clamped(column + _ONE, _ZERO, _ONE) * clamped(np.float32(right) - column, _ZERO, _ONE)
+        fade_y = clamped(row + _ONE, _ZERO, _ONE) * clamped(np.float32(bottom) - row, _ZERO, _ONE)
         covers[x] = (_ONE if is_inside else _ZERO) if is_pillow else fade_x * fade_y
 
 
@@ -151,7 +143,7 @@ def _slide_rows(step: Any, matrix: Any, filter: int, canvas: Any) -> bool:
             add_up(machine.floats_at(line + 4 * (first + columns_back - 1)), 1, across, 4, results, stop - first)
             levels = machine.bytes_at(plane + y * width + first)
             for x in range(stop - first):
-                levels[x] = level_below(results[x] + _NUDGE)
+                levels[x] = level_below(results[x] + NUDGE)
     return True
 
 
@@ -171,7 +163,7 @@ def warp(step: Any, matrix: Any, filter: int, canvas: Any) -> bool:
     _spread_out(step, canvas, padded, is_pillow)
     covers = machine.floats_at(numbers + 8 * width)
     # Pillow drops the fraction of a level, and torch rounds.
-    rounding = _NUDGE if is_pillow else _HALF
+    rounding = NUDGE if is_pillow else _HALF
     for y in range(height):
         _locate(matrix, y, width, height, is_pillow, places, numbers)
         if filter == structs.BICUBIC:

@@ -32,7 +32,8 @@ CHANNEL = np.dtype([("scale", "f4"), ("shift", "f4"), ("fill", "f4")], align=Tru
 #: Row `number` of a program. `draw` reads the numbers at `distribution`, and `apply` those at `settings`.
 #: `position` is the step's place in its pipeline, from which its draws are seeded.
 STEP = _record(
-    "number position draw distribution apply settings helper parts part_count needs_tile arithmetic channels has_fill"
+    "number position draw distribution apply settings subroutine parts part_count "
+    "needs_tile arithmetic channels has_fill"
 )
 #: One thing to do to one image: the number of a step, and what that has drawn.
 ACTION = _record("step", drawn=("f8", 8))
@@ -52,9 +53,9 @@ TARGET = _record("address layout plane channels")
 BUFFER = _record("address size")
 #: While steps are applied: the pixels so far, and the *window* onto them, which is all the crops, resizes and flips
 #: that have yet to be done. The image `is_settled` if it lies in the tile, planar, with no window left to do.
-#: It `is_beyond_levels` if it is floats that the tile's bytes cannot hold, and `is_written` once it is in the output.
+#: It `is_written` once it is in the output.
 CANVAS = _record(
-    "pixels height width depth is_planar padding rounding is_settled is_beyond_levels is_written flush write resample",
+    "pixels height width depth is_planar padding rounding is_settled is_written flush write resample",
     rows=AXIS,
     columns=AXIS,
     output=TARGET,

@@ -74,10 +74,12 @@ def corner_of(rows: Any, columns: Any) -> Any:
 def repeated(index: int, length: int, mode: int) -> int:
     """The pixel that padding other than a constant repeats at this index."""
     last = length - 1
-    if mode == structs.REFLECT:
-        index = -index if index < 0 else min(index, 2 * last - index)
-    elif mode == structs.SYMMETRIC:
-        index = -index - 1 if index < 0 else min(index, 2 * last + 1 - index)
+    if mode == structs.REFLECT and last:
+        index %= 2 * last
+        return min(index, 2 * last - index)
+    if mode == structs.SYMMETRIC:
+        index %= 2 * length
+        return min(index, 2 * length - 1 - index)
     return min(max(index, 0), last)
 
 
@@ -129,8 +131,5 @@ def crop_or_pad(canvas: Any, step: Any, top: int, left: int, height: int, width:
             return False
         rows.mode = columns.mode = mode
         canvas.padding = step.channels
-        for channel in range(canvas.depth if mode == structs.CONSTANT else 0):
-            fill = machine.record_at(step.channels, structs.CHANNEL, channel).fill
-            canvas.is_beyond_levels |= not 0 <= fill <= 255
     crop(canvas, top, left, height, width)
     return True

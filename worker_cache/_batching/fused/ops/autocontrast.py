@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 
 from worker_cache._batching.fused.engine.kernels import applies
-from worker_cache._batching.fused.engine.memory import level_below, plane_of
+from worker_cache._batching.fused.engine.memory import NUDGE, level_below, plane_of
 from worker_cache._batching.fused.ops.amounts import effect
 from worker_cache._batching.fused.ops.blending import rounding_of
 from worker_cache._batching.fused.ops.operation import Operation
 from worker_cache._batching.fused.ops.random_apply import sometimes
-
-#: Keeps a product that falls just short of a whole number from costing a level.
-_NUDGE = np.float32(1e-3)
 
 
 def read(step: Any) -> Operation:
@@ -23,7 +20,7 @@ def read(step: Any) -> Operation:
 
 @applies
 def apply(step: Any, drawn: int, canvas: Any) -> bool:
-    area, rounding = canvas.height * canvas.width, rounding_of(step) + _NUDGE
+    area, rounding = canvas.height * canvas.width, rounding_of(step) + NUDGE
     for channel in range(canvas.depth):
         levels, lowest, highest = plane_of(canvas, channel), np.uint8(255), np.uint8(0)
         for index in range(area):

@@ -27,9 +27,9 @@ def apply(step: Any, drawn: int, canvas: Any) -> bool:
     for tap in range(2 * reach + 1):
         weights[tap] = (part if abs(tap - reach) == reach else 1.0) / (2 * (whole + part) + 1)
     for _ in range(_PASSES):
-        if not machine.call(step.helper, (canvas, address, reach, address, reach, structs.EDGE)):
+        if not machine.call(step.subroutine, (canvas, address, reach, address, reach, structs.EDGE)):
             return False
     return True
 
 
-EFFECT = effect(apply, helper=convolve)
+EFFECT = effect(apply, subroutine=convolve)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from worker_cache._batching.fused.engine import machine, structs
+from worker_cache._batching.fused.engine import machine
 from worker_cache._batching.fused.engine.drawing import add_action
 from worker_cache._batching.fused.engine.kernels import draws, helper
 from worker_cache._batching.fused.ops import pad
-from worker_cache._batching.fused.ops.operation import NOT_ERASED, Operation
+from worker_cache._batching.fused.ops.operation import Operation
 from worker_cache._batching.fused.ops.settings import lengths, v2_functions
 
 
@@ -20,8 +20,7 @@ class Size(NamedTuple):
 
 
 def read(step: Any) -> Operation:
-    size, mode = Size(*lengths(step, "size")), (structs.CONSTANT,)
-    return Operation(draw, size, pad.apply, mode, needs_tile=False, takes=NOT_ERASED, move=move, is_exact_on_masks=True)
+    return pad.taking_a_box(draw, Size(*lengths(step, "size")))._replace(move=move)
 
 
 @helper

@@ -26,7 +26,7 @@ def read(step: Any) -> Operation:
     require(width % 2 and height % 2 and max(width, height) // 2 <= LONGEST_REACH, step, "kernel_size")
     low, high = bounds(step, "sigma")
     require(low > 0, step, "sigma")
-    return between(effect(apply, settings=Reach(width // 2, height // 2), helper=convolve, takes=LEVELS), low, high)
+    return between(effect(apply, settings=Reach(width // 2, height // 2), subroutine=convolve, takes=LEVELS), low, high)
 
 
 @helper
@@ -52,4 +52,4 @@ def apply(step: Any, drawn: int, canvas: Any) -> bool:
     y_reach = _weigh(machine.floats_at(y_weights), sigma, reach.down)
     if not x_reach and not y_reach:
         return True
-    return bool(machine.call(step.helper, (canvas, x_weights, x_reach, y_weights, y_reach, structs.REFLECT)))
+    return bool(machine.call(step.subroutine, (canvas, x_weights, x_reach, y_weights, y_reach, structs.REFLECT)))

@@ -10,13 +10,18 @@ from worker_cache._batching.fused.engine.kernels import Kernel
 #: What an image is when it reaches a step. Unit floats go from 0 to 1.
 PILLOW, BYTES, UNIT_FLOATS = "a PIL image", "a uint8 tensor", "floats from 0 to 1"
 FLOATS, HALF_FLOATS = "floats that do not go from 0 to 1", "floats of half precision"
-#: The tile cannot hold these. A cubic filter overshoots black and white, and erasing writes to the output.
-OVERSHOT_FLOATS, ERASED_FLOATS = "floats after a bicubic resize", "floats after RandomErasing"
+#: The tile cannot hold these. A cubic filter overshoots black and white, a fill may be any number, and erasing writes
+#: to the output.
+OVERSHOT_FLOATS, CROPPED_FLOATS = (
+    "floats after a bicubic resize",
+    "floats that a resize or a fill has taken out of range",
+)
+ERASED_FLOATS = "floats after RandomErasing"
 #: Those that the tile's bytes stand for with nothing but a scale, and those for which they need a shift too.
 PLAIN = (PILLOW, BYTES, UNIT_FLOATS)
 LEVELS = (*PLAIN, FLOATS)
-NOT_ERASED = (*LEVELS, OVERSHOT_FLOATS)
-ANY_FLOATS = (UNIT_FLOATS, FLOATS, HALF_FLOATS, OVERSHOT_FLOATS, ERASED_FLOATS)
+NOT_ERASED = (*LEVELS, OVERSHOT_FLOATS, CROPPED_FLOATS)
+ANY_FLOATS = (UNIT_FLOATS, FLOATS, HALF_FLOATS, OVERSHOT_FLOATS, CROPPED_FLOATS, ERASED_FLOATS)
 ANYTHING = (PILLOW, BYTES, *ANY_FLOATS)
 
 #: The value of padding, for all channels or for each. With None, a step has no fill at all.
@@ -41,7 +46,7 @@ class Operation(NamedTuple):
     apply: Kernel | None = None
     #: The numbers that `apply` reads, and a kernel that it calls.
     settings: tuple[float, ...] = ()
-    helper: Kernel | None = None
+    subroutine: Kernel | None = None
     fills: Fills = Fills()
     #: The operations that `draw` may draw in turn.
     parts: tuple[Operation, ...] = ()
@@ -56,6 +61,8 @@ class Operation(NamedTuple):
     leaves_floats: str = ""
     #: The channels of the result, unless they are those of the image.
     channels: int | None = None
+    #: Whether the fill is for an image with one channel alone.
+    fills_only_grey: bool = False
     #: Whether this is all of v2, which finds the image in a sample by itself.
     is_v2: bool = False
     takes_annotations: bool = True

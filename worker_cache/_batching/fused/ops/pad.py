@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 from worker_cache._batching.fused.engine import machine, structs, windows
 from worker_cache._batching.fused.engine.drawing import add_action
 from worker_cache._batching.fused.engine.kernels import Kernel, applies, draws, helper
-from worker_cache._batching.fused.ops.operation import NOT_ERASED, PILLOW, Operation, described, require
+from worker_cache._batching.fused.ops.operation import (
+    CROPPED_FLOATS,
+    LEVELS,
+    OVERSHOT_FLOATS,
+    PILLOW,
+    Operation,
+    described,
+    require,
+)
 from worker_cache._batching.fused.ops.settings import fills_of, is_v2, lengths, mask_fill, v2_functions
 
 
@@ -31,27 +39,36 @@ def padding_of(step: Any) -> Padding:
     return Padding(*sides * (4 // len(sides)))
 
 
-def operation_of(step: Any, draw: Kernel, distribution: tuple[float, ...]) -> Operation:
+def taking_a_box(draw: Kernel, distribution: tuple[float, ...], mode: int = structs.CONSTANT) -> Operation:
+    # Only a constant can be put around a resized image without that going through the tile.
+    takes = (*LEVELS, OVERSHOT_FLOATS) if mode == structs.CONSTANT else LEVELS
+    operation = Operation(draw, distribution, apply, (mode,), needs_tile=False, takes=takes)
+    return operation._replace(leaves_floats=CROPPED_FLOATS, is_exact_on_masks=True)
+
+
+def with_padding(step: Any, draw: Kernel, distribution: tuple[float, ...]) -> Operation:
     """For a step that has `fill` and `padding_mode`."""
     require(step.padding_mode in structs.PADDING_MODES, step, "padding_mode")
     mode = structs.PADDING_MODES.index(step.padding_mode)
-    operation = Operation(draw, distribution, apply, (mode,), fills=fills_of(step), needs_tile=False, takes=NOT_ERASED)
+    operation = taking_a_box(draw, distribution, mode)._replace(fills=fills_of(step))
     fills = step._fill.values() if is_v2(step) else [step.fill]
     has_a_sequence = any(isinstance(fill, (list, tuple)) for fill in fills)
     # The code for tensors refuses a sequence, unless it is v2's and pads with a constant.
     if has_a_sequence and not (is_v2(step) and mode == structs.CONSTANT):
-        operation = operation._replace(takes=(PILLOW,), narrowed_by=described(step, "fill"))
-    return operation._replace(is_exact_on_masks=True)
+        return operation._replace(takes=(PILLOW,), narrowed_by=described(step, "fill"))
+    return operation
 
 
 def read(step: Any) -> Operation:
-    return operation_of(step, draw, padding_of(step))._replace(move=move)
+    return with_padding(step, draw, padding_of(step))._replace(move=move)
 
 
 @helper
 def is_mirrored_twice(step: Any, padding: int, length: int) -> Any:
-    """torchvision refuses that, or treats it in a way of its own."""
-    return machine.doubles_at(step.settings)[0] >= structs.REFLECT and padding >= length
+    """Pillow's images can be mirrored any number of times, but the code for tensors raises."""
+    mode = machine.doubles_at(step.settings)[0]
+    most = length - 1 if mode == structs.REFLECT else length
+    return step.arithmetic != structs.PILLOW and mode >= structs.REFLECT and padding > most
 
 
 @draws

@@ -30,7 +30,7 @@ def read(step: Any) -> Operation:
         padding = pad.Padding(left, top, right, bottom)
     # v1 would pad a second time, and so repeat the first padding's pixels.
     require(step.padding_mode == "constant" or not step.pad_if_needed, step, "padding_mode")
-    return pad.operation_of(step, draw, Crop(height, width, bool(step.pad_if_needed), *padding))._replace(move=move)
+    return pad.with_padding(step, draw, Crop(height, width, bool(step.pad_if_needed), *padding))._replace(move=move)
 
 
 @helper

@@ -36,7 +36,7 @@ def read(step: Any) -> Operation:
     require(ratios[0] > 0 and (not is_v2(step) or np.allclose(step._log_ratio.exp().tolist(), ratios)), step, "ratio")
     require(len(filters) <= 2, step, "interpolation")
     boxes = Boxes(height, width, *bounds(step, "scale", least=0), *ratios, filters[0], filters[-1])
-    return resize.operation_of(step, draw, boxes)._replace(move=move, is_exact_on_masks=True)
+    return resize.resizing(step, draw, boxes)._replace(move=move, is_exact_on_masks=True)
 
 
 @helper

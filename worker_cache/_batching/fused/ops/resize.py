@@ -49,7 +49,7 @@ def _pillows_rounding() -> int:
     return structs.WIDTH_FIRST if is_width_first else structs.CHEAPER_AXIS_FIRST
 
 
-def operation_of(step: Any, draw: Kernel, distribution: tuple[float, ...]) -> Operation:
+def resizing(step: Any, draw: Kernel, distribution: tuple[float, ...]) -> Operation:
     """For a step that has `interpolation`, and may have `antialias`."""
     # There is one rounding for each kind of arithmetic, in their order.
     roundings = (_pillows_rounding(), structs.AT_THE_END, structs.WIDTH_FIRST, structs.NEVER, structs.AT_THE_END)
@@ -77,7 +77,7 @@ def read(step: Any) -> Operation:
         (longer,) = [0] if step.max_size is None else lengths(step, "max_size", least=shorter + 1)
         size = Size(filter, 0, 0, shorter, longer)
     # Some releases of torchvision pass this one filter on to masks, and some do not.
-    return operation_of(step, draw, size)._replace(move=move, is_exact_on_masks=filter != structs.NEAREST_EXACT)
+    return resizing(step, draw, size)._replace(move=move, is_exact_on_masks=filter != structs.NEAREST_EXACT)
 
 
 @helper
@@ -125,9 +125,8 @@ def apply(step: Any, drawn: int, canvas: Any) -> bool:
     rows.filter = columns.filter = filter
     rows.resized = rows.length = new_height
     columns.resized = columns.length = new_width
-    canvas.resample, canvas.rounding = step.helper, machine.doubles_at(step.settings)[step.arithmetic]
+    canvas.resample, canvas.rounding = step.subroutine, machine.doubles_at(step.settings)[step.arithmetic]
     canvas.is_settled = False
-    canvas.is_beyond_levels |= step.arithmetic == structs.FLOATS and filter == structs.BICUBIC
     return True
 
 

@@ -8,7 +8,7 @@ from worker_cache._batching.fused.engine import machine
 from worker_cache._batching.fused.engine.kernels import applies
 from worker_cache._batching.fused.ops.amounts import amount_at
 from worker_cache._batching.fused.ops.operation import Operation
-from worker_cache._batching.fused.ops.warps import Sampling, warp
+from worker_cache._batching.fused.ops.warps import Sampling, warp_by
 
 
 class Settings(NamedTuple):
@@ -24,4 +24,4 @@ def effect(sampling: Sampling, *, is_vertical: bool) -> Operation:
 def apply(step: Any, drawn: int, canvas: Any) -> bool:
     amount = amount_at(drawn)
     across, down = (0.0, amount) if machine.read(Settings, step.settings).is_vertical else (amount, 0.0)
-    return warp(step, canvas, 1.0, across, 0.0, down, 1.0, 0.0)
+    return warp_by(step, canvas, 1.0, across, 0.0, down, 1.0, 0.0)

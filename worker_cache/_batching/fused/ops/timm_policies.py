@@ -60,7 +60,7 @@ class Strengths(NamedTuple):
         return self._replace(slope=factor * self.slope, offset=offset + factor * self.offset, least=least, most=most)
 
 
-def _between(hparams: Any, min_val: float = 0.0, max_val: float = 1.0) -> Strengths:
+def _minmax(hparams: Any, min_val: float = 0.0, max_val: float = 1.0) -> Strengths:
     return Strengths(max_val - min_val, min_val, least=min_val, most=max_val)
 
 
@@ -69,7 +69,7 @@ _STRENGTHS: dict[str, Callable[..., Strengths]] = {
     "_rotate_level_to_arg": lambda _: Strengths(30, is_signed=True),
     "_enhance_level_to_arg": lambda _: Strengths(1.8, 0.1),
     "_enhance_increasing_level_to_arg": lambda _: Strengths(0.9, 1, is_signed=True, least=0.1),
-    "_minmax_level_to_arg": _between,
+    "_minmax_level_to_arg": _minmax,
     "_shear_level_to_arg": lambda _: Strengths(0.3, is_signed=True),
     "_translate_abs_level_to_arg": lambda hparams: Strengths(float(hparams["translate_const"]), is_signed=True),
     "_translate_rel_level_to_arg": lambda hparams: Strengths(float(hparams.get("translate_pct", 0.45)), is_signed=True),
@@ -123,12 +123,15 @@ def _strengths(step: Any) -> Strengths:
     return strengths._replace(mean=mean / full, deviation=deviation / full, highest=highest / full)
 
 
-def _samplings(step: Any) -> list[Sampling]:
+def _warps(step: Any) -> list[Operation]:
+    """One for each of its filters."""
     fill, filters = step.kwargs["fillcolor"], filters_of(step, step.kwargs["resample"], "kwargs")
-    # Pillow takes a single number for red alone.
-    is_a_colour = type(fill) is tuple and len(fill) == 3
-    require(len(step.kwargs) == 2 and is_a_colour and structs.NEAREST_EXACT not in filters, step, "kwargs")
-    return [Sampling(filter, one_fill(fill)) for filter in filters]
+    levels = fill if type(fill) is tuple else (fill,)
+    are_levels = all(type(level) is int for level in levels)
+    require(len(step.kwargs) == 2 and are_levels and structs.NEAREST_EXACT not in filters, step, "kwargs")
+    warps = [_WARPS[step.aug_fn.__name__](Sampling(filter, one_fill(levels))) for filter in filters]
+    # In a colour image, Pillow takes a single number for red alone.
+    return [warp._replace(fills_only_grey=len(levels) == 1) for warp in warps]
 
 
 def read_op(step: Any) -> Operation:
@@ -138,7 +141,7 @@ def read_op(step: Any) -> Operation:
         operation = _WITHOUT_AMOUNT[name]
     else:
         require(name in _IN_PLACE or name in _WARPS, step, "name")
-        effects = [_IN_PLACE[name]] if name in _IN_PLACE else list(map(_WARPS[name], _samplings(step)))
+        effects = [_IN_PLACE[name]] if name in _IN_PLACE else _warps(step)
         operation = some_of([effect._replace(draw=draw, distribution=_strengths(step)) for effect in effects])
     return sometimes(step.prob, operation)._replace(takes=(PILLOW,))
 

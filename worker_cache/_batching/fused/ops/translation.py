@@ -11,7 +11,7 @@ from worker_cache._batching.fused.engine import machine
 from worker_cache._batching.fused.engine.kernels import applies
 from worker_cache._batching.fused.ops.amounts import amount_at
 from worker_cache._batching.fused.ops.operation import Operation
-from worker_cache._batching.fused.ops.warps import Sampling, warp
+from worker_cache._batching.fused.ops.warps import Sampling, warp_by
 
 #: A share that was rounded to single precision may fall this much short of a whole number of pixels.
 _SLACK = 1e-4
@@ -37,4 +37,4 @@ def apply(step: Any, drawn: int, canvas: Any) -> bool:
     if settings.is_whole:
         pixels = np.trunc(pixels + math.copysign(_SLACK, pixels))
     across, down = (0.0, pixels) if settings.is_vertical else (pixels, 0.0)
-    return warp(step, canvas, 1.0, 0.0, -across, 0.0, 1.0, -down)
+    return warp_by(step, canvas, 1.0, 0.0, -across, 0.0, 1.0, -down)

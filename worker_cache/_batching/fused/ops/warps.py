@@ -27,8 +27,8 @@ class Sampling(NamedTuple):
 
     def effect(self, apply: Kernel, settings: tuple[float, ...]) -> Operation:
         """The settings of every warp begin with its filter."""
-        helper = nearest_warp.warp if self.filter == structs.NEAREST else smooth_warp.warp
-        operation = effect(apply, settings=(self.filter, *settings), helper=helper, fills=self.fills, takes=LEVELS)
+        warp = nearest_warp.warp if self.filter == structs.NEAREST else smooth_warp.warp
+        operation = effect(apply, settings=(self.filter, *settings), subroutine=warp, fills=self.fills, takes=LEVELS)
         if self.filter == structs.BICUBIC:
             return operation._replace(takes=(PILLOW,), narrowed_by="interpolation='bicubic'")
         return operation
@@ -54,11 +54,11 @@ def center_argument(operation: Operation) -> list[float] | None:
 
 
 @helper
-def warp(step: Any, canvas: Any, xx: float, xy: float, x: float, yx: float, yy: float, y: float) -> bool:
+def warp_by(step: Any, canvas: Any, xx: float, xy: float, x: float, yx: float, yy: float, y: float) -> bool:
     """The numbers are those of `structs.MATRIX`."""
     matrix = machine.record_at(machine.on_the_stack(_MATRIX_SIZE), structs.MATRIX, 0)
     matrix.xx, matrix.xy, matrix.x, matrix.yx, matrix.yy, matrix.y = xx, xy, x, yx, yy, y
-    return bool(machine.call(step.helper, (step, matrix, int(machine.doubles_at(step.settings)[0]), canvas)))
+    return bool(machine.call(step.subroutine, (step, matrix, int(machine.doubles_at(step.settings)[0]), canvas)))
 
 
 @helper
@@ -68,4 +68,4 @@ def warp_around_the_center(step: Any, canvas: Any, linear: tuple[float, ...], sh
     center_x, center_y = (center.x, center.y) if center.is_given else (canvas.width / 2, canvas.height / 2)
     moved_x, moved_y = center_x + shift_x, center_y + shift_y
     x, y = center_x - (xx * moved_x + xy * moved_y), center_y - (yx * moved_x + yy * moved_y)
-    return warp(step, canvas, xx, xy, x, yx, yy, y)
+    return warp_by(step, canvas, xx, xy, x, yx, yy, y)
