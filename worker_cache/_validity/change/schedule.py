@@ -51,6 +51,8 @@ class TableSchedule:
         self.found_a_change = False
         #: Whether every table has been checked since this epoch began.
         self.is_complete = True
+        #: Whether the loader has just had every table checked, so that the read which follows need take no turns.
+        self._is_fresh = False
 
     def assign(self, tables: Sequence[Table]) -> None:
         """`tables` come cheapest first."""
@@ -68,8 +70,9 @@ class TableSchedule:
         if places and (seen is None or any(map(seen.__getitem__, places))):
             self.begin_epoch()
             seen = self._seen = bytearray(self._keys_known)
-        else:
+        elif not self._is_fresh:
             self._take_turns()
+        self._is_fresh = False
         for place in places if seen is not None else ():
             seen[place] = 1  # type: ignore[index]
 
@@ -79,6 +82,7 @@ class TableSchedule:
         self._seen = None
         if len(self._small) == len(self._tables) or sum(each.seconds for each in self._tables) <= self._budget_now():
             self.check_all()
+            self._is_fresh = True
         else:
             self.is_complete = False
             self.check_small()
