@@ -13,7 +13,8 @@ from torchvision.transforms import v2
 
 from worker_cache._batching.fused import segments, stored_images
 from worker_cache._batching.fused.engine import structs
-from worker_cache._batching.fused.recipes import Draws, Recipe
+from worker_cache._batching.fused.programs import Batch
+from worker_cache._batching.fused.recipes import Recipe
 from worker_cache._codec import pixels
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -92,11 +93,13 @@ def fused_many(pipeline, image, count, seed=0):
     """What the kernels alone make of copies of an image, and the numbers that each one's actions drew."""
     form = pixels.form_of(image)
     segment, source = segment_of(pipeline, form), pixels.pixels_of(image, form)
-    drawn = segment.program.draw(stored_images.table_of([source] * count), Draws(seed).seed, 0)
+    drawn = segment.program.draw(stored_images.table_of([source] * count), [Batch(count, seed)])
     results = drawn and segment.render(drawn, None)
     if not results:
         return None, None
-    return results.one_by_one(), [[numbers for _, numbers in each] for each in segment.program.actions_by_image(drawn)]
+    return results[0].one_by_one(), [
+        [numbers for _, numbers in each] for each in segment.program.actions_by_image(drawn)
+    ]
 
 
 def fused(pipeline, image, seed=0):
@@ -107,8 +110,8 @@ def fused(pipeline, image, seed=0):
 def drawn_by(step, height, width, count=3000, form=pixels.Form(pixels.TENSOR, 3)):  # noqa: B008
     """For each of many images, the numbers that its actions drew."""
     segment = segment_of(step, form)
-    table = np.array([(0, 1 << 40, height, width, form.channels, False, 0)] * count, structs.IMAGE)
-    drawn = segment.program.draw(table, height * width, 0)
+    table = np.array([(0, 1 << 40, height, width, form.channels, False, 0, 0, 0)] * count, structs.IMAGE)
+    drawn = segment.program.draw(table, [Batch(count, height * width)])
     return [[numbers for _, numbers in each] for each in segment.program.actions_by_image(drawn)]
 
 

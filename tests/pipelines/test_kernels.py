@@ -61,6 +61,7 @@ def test_no_kernel_reads_or_writes_outside_an_image_whatever_its_sizes_say(tmp_p
         from timm.data import auto_augment as timms
         from torchvision.transforms import InterpolationMode as Mode, v2
         from worker_cache._batching.fused.engine import structs
+        from worker_cache._batching.fused.programs import Batch
         from worker_cache._codec import pixels
 
         def guarded(size):
@@ -103,10 +104,10 @@ def test_no_kernel_reads_or_writes_outside_an_image_whatever_its_sizes_say(tmp_p
                 (height, width), is_at_the_end = size(), seed % 2
                 length = height * width * channels
                 address = source.ctypes.data + (len(source) - length) * is_at_the_end
-                image = np.array([(address, length, height, width, channels, pick([0, 1]), 0)], structs.IMAGE)
+                image = np.array([(address, length, height, width, channels, pick([0, 1]), 0, 0, 0)], structs.IMAGE)
                 if seed == 0:
                     image[pick(["height", "width"])] = pick([-1, 0, 51, 1 << 32, (1 << 63) - 1, -(1 << 63)])
-                drawn = program.draw(image, random.getrandbits(64), 0)
+                drawn = program.draw(image, [Batch(1, random.getrandbits(64))])
                 damaged += seed == 0 and drawn is None
                 allocate = (lambda size: result[-size:]) if is_at_the_end else (lambda size: result[:size])
                 done += drawn is not None and program.render(drawn, allocate) is not None

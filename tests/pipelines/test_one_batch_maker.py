@@ -9,8 +9,10 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from worker_cache import CachedDataset, DataLoader
+from worker_cache._batching.fused.programs import Program
 from worker_cache._batching.fused.whole_batches import FusedSamples
 from worker_cache._batching.view import CacheView
+from worker_cache._loader.threads import Threads
 
 
 def recipe():
@@ -72,3 +74,28 @@ def test_photos_that_differ_only_in_their_metadata_are_read_a_field_at_a_time(ba
     monkeypatch.setattr(CacheView, "finish", refuse)
     monkeypatch.setattr(FusedSamples, "of", refuse)
     assert_same(seeded_epochs(dataset, DataLoader), want)
+
+
+@pytest.mark.parametrize("steps", [recipe, lambda: v2.Compose([v2.RandomCrop(16), v2.RandAugment(), v2.ToImage()])])
+def test_quick_batches_that_are_made_together_equal_those_made_apart(steps, backend, monkeypatch):
+    dataset = filled(Made(photo_with_metadata, 12), transform=steps(), backend=backend, fuse=True)
+    options = {"batch_sampler": [[3], [0, 1, 2, 7], [4, 4], [11, 5, 6], [8, 9]] * 3}
+    want = (torch.manual_seed(0), list(DataLoader(dataset, **options)))[1]
+    counts, real = [], Program.render
+
+    def render(program, drawn, allocate):
+        counts.append(len(drawn.batches))
+        return real(program, drawn, allocate)
+
+    monkeypatch.setattr(Program, "render", render)
+    monkeypatch.setattr(Threads, "_job_size", lambda self, threads: 3)
+    assert_same((torch.manual_seed(0), list(DataLoader(dataset, num_workers=1, prefetch_factor=6, **options)))[1], want)
+    assert counts == [3] * 5
+
+
+def test_an_empty_batch_among_quick_ones_raises_as_it_does_in_torch(monkeypatch):
+    monkeypatch.setattr(Threads, "_job_size", lambda self, threads: 3)
+    batches = iter(DataLoader(filled(Images(12)), batch_sampler=[range(10), [], [2]], num_workers=1, prefetch_factor=3))
+    next(batches)
+    with pytest.raises(IndexError):
+        next(batches)

@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 
 from worker_cache._batching.fused import whole_batches
 from worker_cache._batching.fused.fusion import Fusion, inputs_of_calls
+from worker_cache._batching.fused.programs import Batch
 from worker_cache._batching.fused.stored_images import StoredImage
 from worker_cache._batching.fused.whole_batches import Target
 from worker_cache._codec import columns, layout, small_samples
@@ -57,22 +58,26 @@ class ColumnCollator:
     def is_still_right(self, *, as_worker: bool) -> bool:
         return (as_worker, loaders.collate_rules()) == (self._as_worker, self._rules)
 
-    def collate(self, records: BatchBodies, fusion: Fusion | None, seed: int, allocate: Allocate) -> Any:
-        """None for a batch that has to be made sample by sample."""
+    def collate(
+        self, records: BatchBodies, fusion: Fusion | None, batches: Sequence[Batch], allocate: Allocate
+    ) -> list[Any] | None:
+        """The records are those of all these batches, one after the other. None if that has to go sample by sample."""
         bodies = records.bodies if len(records.layouts) == 1 else self._aligned(records, fusion)
         way = None if bodies is None else self._columns_for(records, fusion)
-        if way is None or bodies is None:
+        if way is None or bodies is None or not all(batch.size for batch in batches):
             return None
-        if fusion is None:
-            return way.collate(bodies, allocate)
         rendered = {}
         for (path, call, _), stored in way.images:
             found = stored.found_in(bodies)
-            results = None if found is None else call.render(fusion, *found, seed, allocate)
+            results = None if found is None or fusion is None else call.render(fusion, *found, batches, allocate)
             if results is None:
                 return None
             rendered[path] = results
-        return whole_batches.put_into(way.collate(bodies, allocate), rendered)
+        collated = [way.collate(own, allocate) for own in bodies.split([batch.size for batch in batches])]
+        for path, results in rendered.items():
+            pairs = zip(collated, results, strict=True)
+            collated = [placeholders.put_in(batch, path, images.stacked()) for batch, images in pairs]
+        return collated
 
     def small_samples(self, records: BatchBodies) -> list[Any] | None:
         """For samples that only transforms and the default collation get to see, because they share their memory."""

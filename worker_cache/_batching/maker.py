@@ -15,7 +15,8 @@ from worker_cache._batching import seeds
 from worker_cache._batching.caches import Caches
 from worker_cache._batching.columns import ColumnCollator
 from worker_cache._batching.fused.fusion import Fusion
-from worker_cache._batching.fused.whole_batches import FusedSamples, put_into
+from worker_cache._batching.fused.programs import Batch
+from worker_cache._batching.fused.whole_batches import FusedSamples
 from worker_cache._batching.view import CacheView, have_same_steps
 from worker_cache._cache.reader import Reader
 from worker_cache._cache.windows import Windows
@@ -107,7 +108,7 @@ class BatchMaker:
     def make_from_stored(self, tasks: Sequence[Task], allocate: Allocate = None) -> list[Made]:
         """The same with no decoding, unfused step or `collate_fn`, and so with no batch where one is needed.
 
-        It counts no hits. Several batches are fetched at once, because for small samples that is half of the work.
+        It counts no hits. Several batches are made at once, because for small samples that spares half of the work.
         """
 
         def build_one(found: Found, task: Task) -> Made:
@@ -118,6 +119,10 @@ class BatchMaker:
             if len(tasks) == 1:
                 return [build_one(found, tasks[0])]
             bounds = itertools.pairwise(itertools.accumulate((len(task.indices) for task in tasks), initial=0))
+            batches = [Batch(len(task.indices), task.seed or 0) for task in tasks]
+            together = self._from_columns(found, self._views[0].fusion, batches, allocate)
+            if together is not None:
+                return [Made(batch, found.rows.between(*each)) for batch, each in zip(together, bounds, strict=True)]
             return [build_one(found.between(*each), task) for each, task in zip(bounds, tasks, strict=True)]
 
         return self._reader.read(self._keys.rows(_joined([task.indices for task in tasks])), build)
@@ -157,13 +162,18 @@ class BatchMaker:
                 found.missing.remove(place)
         self._reader.fill(found)
 
+    def _from_columns(
+        self, found: Found, fusion: Fusion | None, batches: list[Batch], allocate: Allocate
+    ) -> list[Any] | None:
+        if self._columns is None or (bodies := found.bodies()) is None:
+            return None
+        return self._columns.collate(bodies, fusion, batches, allocate)
+
     def _in_one_piece(self, found: Found, fusion: Fusion | None, seed: int, allocate: Allocate) -> Made | None:
         """Gather or fuse the whole batch at once. None if that cannot be done."""
         work = UsersWork.DECODING if found.samples else None
-        if self._columns is not None and (bodies := found.bodies()) is not None:
-            batch = self._columns.collate(bodies, fusion, seed, allocate)
-            if batch is not None:
-                return Made(batch, found.rows, work)
+        if (batches := self._from_columns(found, fusion, [Batch(len(found.rows.keys), seed)], allocate)) is not None:
+            return Made(batches[0], found.rows, work)
         stored = None if fusion is None else self._reader.samples(found)
         if fusion is None or stored is None:
             return None
@@ -173,7 +183,7 @@ class BatchMaker:
         if self._columns is None:
             return self._collated(fused.one_by_one(), found, allocate)
         rests = stacking.collate(default_collate, fused.rests, allocate)
-        return Made(put_into(rests, fused.rendered), found.rows, work)
+        return Made(fused.put_into(rests), found.rows, work)
 
     def _sample_by_sample(self, found: Found, views: list[CacheView], seed: int, allocate: Allocate) -> Made:
         # With no step to take a part of a large sample, a window would only be copied out whole.

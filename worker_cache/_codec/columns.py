@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -59,6 +60,16 @@ class Bodies:
 
     def __len__(self) -> int:
         return len(self._offsets)
+
+    def split(self, counts: Sequence[int]) -> list[Bodies]:
+        """Into runs of so many bodies."""
+        if len(counts) == 1:
+            return [self]
+        runs = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(counts, initial=0)))
+        return [Bodies(self._data, self._offsets[run], self._lengths[run], self._starts_in(run)) for run in runs]
+
+    def _starts_in(self, run: slice) -> Mapping[int, NDArray[np.int64]] | None:
+        return self._own_starts and {start: own[run] for start, own in self._own_starts.items()}
 
     @property
     def have_own_starts(self) -> bool:

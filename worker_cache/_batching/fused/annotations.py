@@ -81,11 +81,13 @@ class Mover:
             planes = [pixels.pixels_of(mask.view(1, *mask.shape[-2:]), _ONE_PLANE) for mask in masks]
             has_channels = masks[0].ndim == 3
         table = stored_images.table_of(planes)
-        table["action_count"] = drawn.images["action_count"]
+        for name in ("first_action", "action_count"):
+            table[name] = drawn.images[name]
         twin = NUMPY_TWINS.get(example.dtype, np.dtype(np.uint8))
-        values = program.render(drawn._replace(images=table), allocate if twin == np.uint8 else None)
-        if values is None:
+        batches = program.render(drawn._replace(images=table), allocate if twin == np.uint8 else None)
+        if batches is None:
             return None
+        (values,) = batches
         if twin != np.uint8:
             # torch would convert into fresh memory, and on all the cores.
             levels, values = values, np.ndarray(values.shape, twin, allocated(values.size * twin.itemsize, allocate))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from worker_cache._batching.fused.engine import batches, structs
+from worker_cache._batching.fused.engine import structs
+from worker_cache._batching.fused.engine.batches import LONGEST_RESULT, draw, render
 from worker_cache._batching.fused.engine.flushing import flush
 from worker_cache._batching.fused.engine.kernels import Kernel
 from worker_cache._batching.fused.engine.locating import locate
@@ -38,9 +39,7 @@ def _callable(kernel: Kernel, prototype: Callable[..., Any]) -> Any:
 def entry_points() -> EntryPoints:
     """Rendering releases the GIL. The others are too brief to be worth handing it to another thread."""
     keeping, releasing = ctypes.PYFUNCTYPE, ctypes.CFUNCTYPE
-    return EntryPoints(
-        _callable(locate, keeping), _callable(batches.draw, keeping), _callable(batches.render, releasing)
-    )
+    return EntryPoints(_callable(locate, keeping), _callable(draw, keeping), _callable(render, releasing))
 
 
 def _address(kernel: Kernel | None) -> int:
@@ -50,7 +49,7 @@ def _address(kernel: Kernel | None) -> int:
 def compile_kernels(operations: Iterable[Operation]) -> None:
     parts = [part for operation in operations for part in operation.with_all_parts()]
     own = [kernel for part in parts for kernel in (part.draw, part.apply, part.subroutine)]
-    for kernel in (locate, batches.draw, batches.render, flush, write, *own):
+    for kernel in (locate, draw, render, flush, write, *own):
         _address(kernel)
 
 
@@ -62,11 +61,21 @@ class Placed(NamedTuple):
     levels: Levels
 
 
+class Batch(NamedTuple):
+    """A run of images that are drawn from one seed, and rendered into one array."""
+
+    size: int
+    seed: int
+    #: That of its first image, if the others of its batch are made apart from it.
+    first_place: int = 0
+
+
 class DrawnBatch(NamedTuple):
-    """What is to be done to each image of a batch, and the size that they all have afterwards."""
+    """What is to be done to each image of some batches, and the size that they all have afterwards."""
 
     images: Table
     actions: Table
+    batches: Sequence[Batch]
     height: int
     width: int
 
@@ -119,25 +128,44 @@ class Program:
         self._memory.append(table)
         return table.ctypes.data
 
-    def draw(self, images: Table, seed: int, first_place: int) -> DrawnBatch | None:
+    def draw(self, images: Table, batches: Sequence[Batch]) -> DrawnBatch | None:
         """None if the results would differ in size, or an image has to go through the real steps."""
         actions = np.empty(len(images) * self._most_actions, structs.ACTION)
-        steps = self._steps_address, self._step_count
-        size = entry_points().draw(*steps, images.ctypes.data, len(images), seed, first_place, actions.ctypes.data)
-        return DrawnBatch(images, actions, *divmod(size, batches.LONGEST_RESULT)) if size else None
+        steps, images_address, actions_address = (
+            (self._steps_address, self._step_count),
+            images.ctypes.data,
+            actions.ctypes.data,
+        )
+        sizes, start = set(), 0
+        for count, seed, first_place in batches:
+            own_images = images_address + start * structs.IMAGE.itemsize
+            own_actions = actions_address, start * self._most_actions
+            sizes.add(entry_points().draw(*steps, own_images, count, seed, first_place, *own_actions))
+            start += count
+        size = sizes.pop()
+        return DrawnBatch(images, actions, batches, *divmod(size, LONGEST_RESULT)) if size and not sizes else None
 
-    def render(self, drawn: DrawnBatch, allocate: Allocate) -> Table | None:
-        """The results, channels first. None if an image has to go through the real steps after all."""
-        images, actions, height, width = drawn
-        memory = allocated(len(images) * self._depth * height * width * self._dtype.itemsize, allocate)
+    def render(self, drawn: DrawnBatch, allocate: Allocate) -> list[Table] | None:
+        """The results of each batch, channels first. None if an image has to go through the real steps after all.
+
+        All are rendered in one call, because for small images handing the GIL back and forth costs as much as that.
+        """
+        images, actions, batches, height, width = drawn
+        results, destinations, start = [], images["destination"], 0
+        for batch in batches:
+            shape = batch.size, self._depth, height, width
+            memory = allocated(math.prod(shape) * self._dtype.itemsize, allocate)
+            results.append(np.ndarray(shape, self._dtype, memory))
+            destinations[start] = memory.ctypes.data
+            start += batch.size
         work = self._steps_address, images.ctypes.data, len(images), actions.ctypes.data, self._canvas_address
-        if not entry_points().render(*work, memory.ctypes.data, height * width):
-            return None
-        return np.ndarray((len(images), self._depth, height, width), self._dtype, memory)
+        return results if entry_points().render(*work, height * width) else None
 
     def actions_by_image(self, drawn: DrawnBatch) -> Iterator[list[tuple[Placed, list[float]]]]:
         """Each action is the step that has drawn it, and the numbers."""
-        counts = drawn.images["action_count"].tolist()
-        used = drawn.actions[: sum(counts)]
-        actions = zip(map(self._rows.__getitem__, used["step"].tolist()), used["drawn"].tolist(), strict=True)
-        return (list(itertools.islice(actions, count)) for count in counts)
+        for first, count in drawn.images[["first_action", "action_count"]].tolist():
+            own = drawn.actions[first : first + count]
+            yield [
+                (self._rows[step], numbers)
+                for step, numbers in zip(own["step"].tolist(), own["drawn"].tolist(), strict=True)
+            ]

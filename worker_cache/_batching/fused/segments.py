@@ -15,7 +15,7 @@ from worker_cache._batching.fused.operations import Known
 from worker_cache._batching.fused.ops import flip, pad
 from worker_cache._batching.fused.ops.operation import CROPPED_FLOATS, ERASED_FLOATS, OVERSHOT_FLOATS, Operation
 from worker_cache._batching.fused.ops.pointwise import Pointwise
-from worker_cache._batching.fused.programs import DrawnBatch, Placed, Program
+from worker_cache._batching.fused.programs import Batch, DrawnBatch, Placed, Program
 from worker_cache._batching.fused.results import Results
 from worker_cache._batching.fused.scenes import Scene
 from worker_cache._codec import pixels
@@ -109,10 +109,10 @@ class Segment:
     def program(self) -> Program:
         return Program(self._placed, self._levels)
 
-    def render(self, drawn: DrawnBatch, allocate: Allocate) -> Results | None:
-        values, levels = self.program.render(drawn, allocate), self._levels
+    def render(self, drawn: DrawnBatch, allocate: Allocate) -> list[Results] | None:
+        batches, levels = self.program.render(drawn, allocate), self._levels
         cls = {pixels.TENSOR: torch.Tensor, pixels.TV_IMAGE: pixels.tv_image_class()}.get(levels.kind)
-        return None if values is None else Results(values, levels.dtype, cls)
+        return None if batches is None else [Results(values, levels.dtype, cls) for values in batches]
 
     def takes(self, scene: Scene) -> bool:
         return self._takes_annotations if scene.annotations else self._takes_samples or not scene.image
@@ -122,11 +122,11 @@ class Segment:
     ) -> dict[Path, Results | list[Any]] | None:
         """By its path, what becomes of each field of these values. None if they have to go through the real steps."""
         images = [pixels.pixels_of(placeholders.field_at(value, scene.image), scene.form) for value in values]
-        drawn = self.program.draw(stored_images.table_of(images), seed, first_place)
+        drawn = self.program.draw(stored_images.table_of(images), [Batch(len(images), seed, first_place)])
         results = None if drawn is None else self.render(drawn, allocate)
         if drawn is None or results is None:
             return None
-        fields: dict[Path, Results | list[Any]] = {scene.image: results}
+        fields: dict[Path, Results | list[Any]] = {scene.image: results[0]}
         for path in scene.annotations:
             annotations = [placeholders.field_at(value, path) for value in values]
             fields[path] = self._mover.moved(annotations, self.program, drawn, allocate)

@@ -16,7 +16,7 @@ from worker_cache._codec.pixels import Form, Pixels, Place
 def table_of(images: Sequence[Pixels]) -> Table:
     """The images must be kept for as long as the table is used."""
     rows = [
-        (each.data.ctypes.data, len(each.data), each.height, each.width, each.form.channels, each.is_planar, 0)
+        (each.data.ctypes.data, len(each.data), each.height, each.width, each.form.channels, each.is_planar, 0, 0, 0)
         for each in images
     ]
     return np.array(rows, structs.IMAGE)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from worker_cache._batching.fused.engine.structs import Table
 from worker_cache._batching.fused.fusion import TRANSFORM_CALL, Fusion
+from worker_cache._batching.fused.programs import Batch
 from worker_cache._batching.fused.recipes import Draws
 from worker_cache._batching.fused.results import Results
 from worker_cache._batching.fused.scenes import Scene, scene_of
@@ -33,10 +35,13 @@ class Call(NamedTuple):
         gets_the_image = self.place is None and not scene.annotations
         return segment if segment is not None and (gets_the_image or segment.takes(scene)) else None
 
-    def render(self, fusion: Fusion, images: Table, form: Form, seed: int, allocate: Allocate) -> Results | None:
+    def render(
+        self, fusion: Fusion, images: Table, form: Form, batches: Sequence[Batch], allocate: Allocate
+    ) -> list[Results] | None:
         """For a call with no annotations. None if any image has to go through the real steps."""
         segment = self.segment(fusion, self.scene._replace(form=form))
-        drawn = None if segment is None else segment.program.draw(images, self.seed(seed), 0)
+        own_batches = [Batch(batch.size, self.seed(batch.seed)) for batch in batches]
+        drawn = None if segment is None else segment.program.draw(images, own_batches)
         return None if segment is None or drawn is None else segment.render(drawn, allocate)
 
 
@@ -133,18 +138,18 @@ class FusedSamples(NamedTuple):
             rests = _with_field(rests, path, results)
         return cls(rests, rendered)
 
+    def put_into(self, collated_rests: Any) -> Any:
+        """The batch, given the collation of `rests`."""
+        batch = collated_rests
+        for path, results in self.rendered.items():
+            batch = placeholders.put_in(batch, path, results.stacked())
+        return batch
+
     def one_by_one(self) -> list[Any]:
         samples = self.rests
         for path, results in self.rendered.items():
             samples = _with_field(samples, path, results.one_by_one())
         return samples
-
-
-def put_into(batch: Any, rendered: dict[Path, Results]) -> Any:
-    """Complete a batch whose other fields have been collated."""
-    for path, results in rendered.items():
-        batch = placeholders.put_in(batch, path, results.stacked())
-    return batch
 
 
 def _with_field(samples: list[Any], path: Path, values: list[Any]) -> list[Any]:

@@ -20,13 +20,16 @@ def _is_sound(image: Any) -> Any:
     return min(image.height, image.width) > 0 and image.height <= image.size // image.channels // image.width
 
 
-@kernel(NUMBER, NUMBER, NUMBER, NUMBER, SEED, NUMBER, NUMBER)
-def draw(steps: int, step_count: int, images: int, count: int, seed: Any, first_place: int, actions: int) -> int:
+@kernel(NUMBER, NUMBER, NUMBER, NUMBER, SEED, NUMBER, NUMBER, NUMBER)
+def draw(
+    steps: int, step_count: int, images: int, count: int, seed: Any, first_place: int, actions: int, first_action: int
+) -> int:
     """Returns `height * LONGEST_RESULT + width` of the results. 0 if those differ, or an image needs the real steps."""
     plan, size = machine.record_at(machine.on_the_stack(_PLAN_SIZE), structs.PLAN, 0), 0
-    plan.actions, plan.action_count = actions, 0
+    plan.actions, plan.action_count = actions, first_action
     for number in range(count):
-        image, earlier_actions = machine.record_at(images, structs.IMAGE, number), plan.action_count
+        image = machine.record_at(images, structs.IMAGE, number)
+        image.first_action, image.destination = plan.action_count, 0
         if not _is_sound(image):
             return 0
         plan.height, plan.width = image.height, image.width
@@ -38,7 +41,7 @@ def draw(steps: int, step_count: int, images: int, count: int, seed: Any, first_
         own_size = plan.height * LONGEST_RESULT + plan.width
         if max(plan.height, plan.width) >= LONGEST_RESULT or (number and own_size != size):
             return 0
-        size, image.action_count = own_size, plan.action_count - earlier_actions
+        size, image.action_count = own_size, plan.action_count - image.first_action
     return size
 
 
@@ -49,11 +52,11 @@ def _prefetch(image: Any) -> None:
 
 
 @helper
-def _render_one(steps: int, image: Any, actions: int, first: int, canvas: Any) -> Any:
+def _render_one(steps: int, image: Any, actions: int, canvas: Any) -> Any:
     windows.show(canvas, image.address, image.height, image.width, image.is_planar)
     canvas.depth = image.channels
     canvas.is_settled = canvas.is_written = False
-    for number in range(first, first + image.action_count):
+    for number in range(image.first_action, image.first_action + image.action_count):
         step = machine.record_at(steps, structs.STEP, machine.record_at(actions, structs.ACTION, number).step)
         if not step.apply:  # a mask skips the steps that move no pixels
             continue
@@ -64,19 +67,19 @@ def _render_one(steps: int, image: Any, actions: int, first: int, canvas: Any) -
     return windows.write_output(canvas)
 
 
-@kernel(*[NUMBER] * 7)
-def render(steps: int, images: int, count: int, actions: int, blank_canvas: int, address: int, plane: int) -> bool:
-    """Write the results one after the other from `address` on. The images must have the sizes that were drawn for."""
+@kernel(*[NUMBER] * 6)
+def render(steps: int, images: int, count: int, actions: int, blank_canvas: int, plane: int) -> bool:
+    """The images must have the sizes that were drawn for. `plane` is the number of pixels of a result."""
     own_canvas = machine.on_the_stack(_CANVAS_SIZE)
     machine.copy(own_canvas, blank_canvas, _CANVAS_SIZE)
     canvas = machine.record_at(own_canvas, structs.CANVAS, 0)
-    output, first, is_done = canvas.output, 0, True
-    output.address, output.plane = address, plane
+    output, is_done = canvas.output, True
+    output.plane = plane
     for number in range(count):
         _prefetch(machine.record_at(images, structs.IMAGE, min(number + 1, count - 1)))
         image = machine.record_at(images, structs.IMAGE, number)
-        is_done = is_done and _render_one(steps, image, actions, first, canvas)
-        first += image.action_count
+        output.address = image.destination or output.address
+        is_done = is_done and _render_one(steps, image, actions, canvas)
         output.address += canvas.depth * plane * (4 if output.layout == structs.PLANAR_FLOATS else 1)
     for buffer in (canvas.tile, canvas.spare, canvas.between, canvas.scratch):
         machine.free(buffer.address)

@@ -37,8 +37,9 @@ STEP = _record(
 )
 #: One thing to do to one image: the number of a step, and what that has drawn.
 ACTION = _record("step", drawn=("f8", 8))
-#: One uint8 image in memory, which may take up to `size` bytes from `address`, and the number of its actions.
-IMAGE = _record("address size height width channels is_planar action_count")
+#: One uint8 image in memory, which may take up to `size` bytes from `address`, and the range of its actions. Its
+#: result goes to `destination`, or with 0 there follows that of the image before it.
+IMAGE = _record("address size height width channels is_planar first_action action_count destination")
 #: Where a body has its texts, and an image. For an array, the rest is its shape. A PIL image has no `channels` here,
 #: since the body holds its size, at `start`, and its `mode`.
 PLACE = _record("texts start mode height width channels is_planar")
