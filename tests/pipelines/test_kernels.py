@@ -43,6 +43,11 @@ def test_a_recipe_compiles_its_own_steps_once_and_says_so(tmp_path):
     assert wrap("RandomHorizontalFlip") == sorted([*SHARED, "flip"])
     assert wrap("RandomVerticalFlip") == []
     assert wrap("RandomVerticalFlip", "RandomEqualize") == ["amounts", "equalize", "random_apply"]
+    for pattern, size in (("equalize.*.nbi", 0), ("amounts.*.nbc", 100), ("random_apply.*.nbi", 30)):
+        (path,) = tmp_path.glob(f"numba/*/{pattern}")
+        path.write_bytes(path.read_bytes()[:size])
+    assert wrap("RandomVerticalFlip", "RandomEqualize") == ["amounts", "equalize", "random_apply"]
+    assert wrap("RandomVerticalFlip", "RandomEqualize") == []
     # As after an upgrade, the records that all kernels share are no longer those that they were compiled with.
     with open(package / "_batching/fused/engine/structs.py", "a") as file:
         file.write("# An edit.\n")

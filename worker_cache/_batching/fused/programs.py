@@ -87,7 +87,7 @@ class Program:
         #: What each row of the table was made from. The pipeline's own steps come first, and then their parts.
         self._rows = list(placed)
         first_parts = []
-        for row in self._rows:
+        for row in self._rows:  # which grows meanwhile, until the parts have no parts
             first_parts.append(len(self._rows))
             self._rows += [row._replace(operation=part) for part in row.operation.parts]
         self._step_count, self._most_actions = len(placed), sum(each.operation.most_actions() for each in placed)
@@ -131,11 +131,8 @@ class Program:
     def draw(self, images: Table, batches: Sequence[Batch]) -> DrawnBatch | None:
         """None if the results would differ in size, or an image has to go through the real steps."""
         actions = np.empty(len(images) * self._most_actions, structs.ACTION)
-        steps, images_address, actions_address = (
-            (self._steps_address, self._step_count),
-            images.ctypes.data,
-            actions.ctypes.data,
-        )
+        steps = self._steps_address, self._step_count
+        images_address, actions_address = images.ctypes.data, actions.ctypes.data
         sizes, start = set(), 0
         for count, seed, first_place in batches:
             own_images = images_address + start * structs.IMAGE.itemsize
@@ -165,7 +162,5 @@ class Program:
         """Each action is the step that has drawn it, and the numbers."""
         for first, count in drawn.images[["first_action", "action_count"]].tolist():
             own = drawn.actions[first : first + count]
-            yield [
-                (self._rows[step], numbers)
-                for step, numbers in zip(own["step"].tolist(), own["drawn"].tolist(), strict=True)
-            ]
+            steps, numbers = own["step"].tolist(), own["drawn"].tolist()
+            yield list(zip(map(self._rows.__getitem__, steps), numbers, strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pickle
 import sys
 import types
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 from xxhash import xxh3_64_hexdigest
@@ -38,6 +40,15 @@ class _Announcer(event.Listener):  # type: ignore[misc]
         pass
 
 
+def _through_the_cache(function: Callable[..., int], signature: Any) -> Any:
+    compile_or_load = numba.cfunc(signature, cache=True, **_OPTIONS)
+    try:
+        return compile_or_load(function)
+    except (EOFError, pickle.UnpicklingError):  # a crash or a full disk has cut one of its files short
+        FunctionCache(function).flush()
+        return compile_or_load(function)
+
+
 def compiled(function: Callable[..., int], parameters: tuple[np.dtype[Any], ...]) -> Any:
     signature = numba.int64(*map(numba.from_dtype, parameters))
     versioned = types.FunctionType(function.__code__, function.__globals__)
@@ -46,6 +57,6 @@ def compiled(function: Callable[..., int], parameters: tuple[np.dtype[Any], ...]
         while kernels.NEW_HELPERS:
             register_jitable(forceinline=True, **_OPTIONS)(kernels.NEW_HELPERS.pop())
         try:
-            return numba.cfunc(signature, cache=True, **_OPTIONS)(versioned)
+            return _through_the_cache(versioned, signature)
         except (RuntimeError, OSError):  # there is no folder that this user can write the cache to
             return numba.cfunc(signature, **_OPTIONS)(versioned)

@@ -131,18 +131,16 @@ def _resample(canvas: Any, rows: Any, columns: Any, target: Any) -> bool:
         return True
     depth, row_taps, column_taps = canvas.depth, _taps(rows), _taps(columns)
     band_pitch, line_pitch = columns.box_length * depth + _LANES, width * depth + _LANES
-    # All of these have four bytes for each item.
-    sizes = (height, height * row_taps, width, width * column_taps, _BAND * band_pitch, _BAND * line_pitch)
-    if not reserve(
-        canvas.scratch, 4 * (sizes[0] + sizes[1] + sizes[2] + sizes[3] + sizes[4] + sizes[5] + band_pitch + line_pitch)
-    ):
+    tables = height * (1 + row_taps) + width * (1 + column_taps)
+    # All that lies in the scratch has four bytes for each item. After the band and the lines is room for one more row.
+    if not reserve(canvas.scratch, 4 * (tables + (_BAND + 1) * (band_pitch + line_pitch))):
         return False
-    row_weights = canvas.scratch.address + 4 * sizes[0]
-    column_starts = row_weights + 4 * sizes[1]
-    column_weights = column_starts + 4 * sizes[2]
-    band = column_weights + 4 * sizes[3]
-    lines = band + 4 * sizes[4]
-    room = lines + 4 * sizes[5]
+    row_weights = canvas.scratch.address + 4 * height
+    column_starts = row_weights + 4 * height * row_taps
+    column_weights = column_starts + 4 * width
+    band = column_weights + 4 * width * column_taps
+    lines = band + 4 * _BAND * band_pitch
+    room = lines + 4 * _BAND * line_pitch
     # The lanes that are too many must not hold numbers that are slow to multiply.
     machine.fill(band, 0, lines - band)
 
@@ -195,10 +193,8 @@ def _resize_in_width(canvas: Any) -> bool:
         return False
     target = machine.record_at(machine.on_the_stack(_TARGET_SIZE), structs.TARGET, 0)
     target.address, target.layout = canvas.between.address, structs.INTERLEAVED_BYTES
-    later_rows, later_columns = (
-        (rows.resized, rows.first, rows.length, rows.is_flipped),
-        (columns.first, columns.length),
-    )
+    later_rows = rows.resized, rows.first, rows.length, rows.is_flipped
+    later_columns = columns.first, columns.length
     rows.resized, rows.first, rows.length, rows.is_flipped = height, 0, height, 0
     columns.first, columns.length = 0, width
     is_done = machine.call(canvas.resample, (canvas, target))
