@@ -160,6 +160,13 @@ def test_an_edit_deep_inside_a_setting_is_followed():
     assert torch.equal(batch, 255 - inverted) and stats.route == "fused"
 
 
+def test_a_tensor_of_means_that_is_edited_in_place_is_followed():
+    normalize = v1.Normalize(torch.zeros(3), torch.ones(3))
+    before, _ = read(v1.ToTensor(), normalize)
+    normalize.mean += 1
+    torch.testing.assert_close(read(v1.ToTensor(), normalize)[0], before - 1)
+
+
 def test_an_option_of_a_later_release_must_have_its_default(monkeypatch):
     known = operations._OF_TORCHVISION["RandomAffine"]
     monkeypatch.setitem(

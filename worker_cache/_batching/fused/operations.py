@@ -136,7 +136,7 @@ class _Earlier(NamedTuple):
     cls: type
     code: list[originals.Code]
     attributes: dict[str, Any]
-    operation: Operation
+    operation: Known
 
 
 #: What each step gave, and what from. Comparing is far quicker than reading.
@@ -163,7 +163,8 @@ class _Reading:
             earlier = _read_before[step]
             is_as_it_was = earlier.cls is type(step) and earlier.attributes == vars(step)
             if is_as_it_was and all(map(self._is_unchanged, earlier.code)):
-                return earlier.operation
+                # Such a step may hold a tensor, in which no comparison shows an edit.
+                return pointwise.read(step) if isinstance(earlier.operation, Pointwise) else earlier.operation
         attributes = _copied(vars(step))
         # timm's steps hold the functions that they call.
         functions = [held for held in attributes.values() if isinstance(held, (types.FunctionType, functools.partial))]
@@ -171,7 +172,7 @@ class _Reading:
         if not originals.is_original(step, code[0]) or not all(each.is_original for each in code):
             raise Unknown(f"a changed {name_of(step)}")
         operation = self._with_reader(reader, step)
-        if isinstance(operation, Operation) and not reader.has_parts:
+        if not reader.has_parts:
             _read_before[step] = _Earlier(type(step), code, attributes, operation)
         return operation
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -42,16 +43,17 @@ class Code:
         #: Holds until a name that was followed stands for something else.
         self.poll = Poll()
         self._seen: dict[int, object] = {}
-        self._places: set[tuple[int, str]] = set()
-        if not isinstance(root, type):
-            self._visit(root)
-            return
-        self.is_original = getattr(sys.modules.get(root.__module__), root.__name__, None) is root
-        bases = [vars(base) for base in root.__mro__ if _package_of(base) in _LIBRARIES]
-        #: An attribute of the instance with one of these names hides the library's.
+        #: By its `id`, each namespace with the names that were followed in it.
+        self._followed: dict[int, tuple[Mapping[str, Any], set[str]]] = {}
+        bases = [vars(base) for base in getattr(root, "__mro__", ()) if _package_of(base) in _LIBRARIES]
+        #: An attribute of an instance with one of these names hides the library's.
         self.names = {name for namespace in bases for name in namespace if not name.startswith("__")}
-        for namespace in bases:
-            self._visit(namespace)
+        if isinstance(root, type):
+            self.is_original = getattr(sys.modules.get(root.__module__), root.__name__, None) is root
+        for start in bases or [root]:
+            self._visit(start)
+        for namespace, names in self._followed.values():
+            self.poll.equal(operator.itemgetter("__name__", *names), namespace)
 
     def _visit(self, value: Any) -> None:
         if id(value) in self._seen:
@@ -81,9 +83,9 @@ class Code:
         return list(filter(callable, found))
 
     def _watched(self, namespace: Mapping[str, Any], names: set[str]) -> list[Any]:
-        places = {(id(namespace), name) for name in names & namespace.keys()} - self._places
-        self._places |= places
-        return [self.poll.same(namespace.get, name) for _, name in places]
+        _, followed = self._followed.setdefault(id(namespace), (namespace, set()))
+        followed |= names & namespace.keys()
+        return [namespace[name] for name in names & namespace.keys()]
 
 
 _code: dict[Any, Code] = {}

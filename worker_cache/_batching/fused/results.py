@@ -35,5 +35,7 @@ class Results(NamedTuple):
 def _pillow_image(planes: Table) -> Any:
     from PIL import Image
 
-    bands = list(map(Image.fromarray, planes))
-    return Image.merge("RGB", bands) if len(bands) == 3 else bands[0].copy()
+    # Pillow reads channels that take turns by the row, which is far quicker to arrange than by the pixel.
+    channels, height, width = planes.shape
+    mode, order = ("RGB", "RGB;L") if channels == 3 else ("L", "L")
+    return Image.frombytes(mode, (width, height), planes.transpose(1, 0, 2).tobytes(), "raw", order)

@@ -80,8 +80,10 @@ class Parts(NamedTuple):
         """The sample, with a number in the place of each image."""
         sample = self.rest
         for path, number, picked in self.destinations:
-            result = placeholders.put_in(self.inputs[number], self.calls[number].scene.image, HOLE)
-            sample = placeholders.put_in(sample, path, placeholders.picked(result, picked))
+            # A result that is the image alone has its hole in the stored sample already.
+            if image := self.calls[number].scene.image:
+                result = placeholders.put_in(self.inputs[number], image, HOLE)
+                sample = placeholders.put_in(sample, path, placeholders.picked(result, picked))
         return sample
 
 
@@ -135,7 +137,8 @@ class FusedSamples(NamedTuple):
             results = fields[call.number][field]
             if isinstance(results, Results):
                 rendered[path], results = results, [HOLE] * len(rests)
-            rests = _with_field(rests, path, results)
+            if field != call.scene.image:
+                rests = _with_field(rests, path, results)
         return cls(rests, rendered)
 
     def put_into(self, collated_rests: Any) -> Any:
