@@ -101,6 +101,12 @@ def test_masks_and_boxes_are_exact_for_the_same_draw(size, steps, mask, format, 
         assert torch.equal(got[name], field), name
 
 
+def test_a_crop_that_takes_nothing_away_leaves_a_box_beyond_the_edge_as_torchvision_does():
+    sample = picture(10, 10, kind="tv"), boxes_of((10, 10), "XYXY", torch.float32)
+    _, boxes = Recipe(v2.RandomCrop(10))(sample, Draws(0))
+    assert boxes.max() == 12 and torch.equal(boxes, v2.RandomCrop(10)(sample)[1])
+
+
 def test_after_unwrapping_the_first_field_is_the_image_as_it_is_unfused():
     sample = {"mask": masks_of((20, 20), "plane"), "image": picture(20, 20, kind="tv")}
     steps = v2.Compose([v2.RandomHorizontalFlip(1), v2.ToPureTensor(), v2.CenterCrop(8)])
