@@ -128,7 +128,7 @@ class Levels(NamedTuple):
         if (fill is not None and len(fill) not in (1, self.channels)) or (step.fills_only_grey and self.channels > 1):
             return False
         # torch's warps also blend the edge of an image with zeros.
-        is_a_warp = step.subroutine in (nearest_warp.warp, smooth_warp.warp)
+        is_a_warp = step.subroutine in (nearest_warp.kernel(), smooth_warp.warp)
         return not (self.are_bytes or is_a_warp) or (self._holds(fill) and self._holds(None))
 
     def left_by(self, step: Operation) -> str:

@@ -136,7 +136,8 @@ def multiply_add(typing_context: Any, first: Any, second: Any, addend: Any) -> A
     """`first * second + addend` in single precision, with one rounding if the processor can do that."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.fadd(builder.fmul(*arguments[:2], flags=["contract"]), arguments[2], flags=["contract"])
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * 3)
+        return builder.call(builder.module.declare_intrinsic("llvm.fmuladd", [ir.FloatType()], kind), arguments)
 
     return types.float32(types.float32, types.float32, types.float32), generate
 

@@ -27,7 +27,7 @@ class Sampling(NamedTuple):
 
     def effect(self, apply: Kernel, settings: tuple[float, ...]) -> Operation:
         """The settings of every warp begin with its filter."""
-        warp = nearest_warp.warp if self.filter == structs.NEAREST else smooth_warp.warp
+        warp = nearest_warp.kernel() if self.filter == structs.NEAREST else smooth_warp.warp
         operation = effect(apply, settings=(self.filter, *settings), subroutine=warp, fills=self.fills, takes=LEVELS)
         if self.filter == structs.BICUBIC:
             return operation._replace(takes=(PILLOW,), narrowed_by="interpolation='bicubic'")
