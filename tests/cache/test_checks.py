@@ -29,7 +29,6 @@ from support import (
 from torch.utils.data import ConcatDataset, Subset
 
 from worker_cache import CachedDataset, CacheWarning, DataLoader, StaleCacheWarning
-from worker_cache._validity import spot_check
 
 
 @pytest.mark.parametrize("workers", [0, 3])
@@ -111,12 +110,13 @@ def test_rounding_is_not_a_change(cache_dir, monkeypatch):
     assert again.stats().hits == 1
 
 
-def test_slow_decodes_get_fewer_checks(cache_dir, tally, monkeypatch):
-    monkeypatch.setattr(spot_check, "_SECONDS", 0.04)
-    filled(Images(12, tally, delay=0.05), cache_dir, spot_check=False)
+def test_slow_decodes_get_all_of_their_checks(cache_dir, tally, monkeypatch):
+    filled(Images(12, tally), cache_dir, spot_check=False)
     tally.take()
-    read_all(CachedDataset(Images(12, tally, delay=0.05), cache_dir))
-    assert len(tally.take()) == 1
+    # Every decode seems to take seconds.
+    monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 3 * len(tally.rows()))
+    read_all(CachedDataset(Images(12, tally), cache_dir))
+    assert len(tally.take()) == 6
 
 
 class Files(torch.utils.data.Dataset):

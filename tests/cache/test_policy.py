@@ -8,6 +8,7 @@ USUAL = Situation(
     is_changed=False,
     has_own_folder=True,
     verdict=Verdict.SETTLED,
+    needs_matches=True,
     can_compare=True,
     must_settle=False,
     is_read_only=False,
@@ -24,7 +25,9 @@ UNKNOWN, OPEN, SETTLED, REJECTED = Verdict
         ({"is_read_only": True}, Step.READ, None),
         ({"verdict": UNKNOWN}, Step.COMPARE, None),
         ({"verdict": UNKNOWN, "is_read_only": True}, Step.COMPARE, None),
-        ({"verdict": UNKNOWN, "can_compare": False}, Step.READ_AND_WRITE, None),
+        ({"verdict": UNKNOWN, "needs_matches": False}, Step.READ_AND_WRITE, None),
+        ({"verdict": UNKNOWN, "can_compare": False}, Step.BYPASS, Reason.CHECKS_SPENT),
+        ({"verdict": OPEN, "must_settle": True, "can_compare": False}, Step.BYPASS, Reason.CHECKS_SPENT),
         ({"verdict": OPEN}, Step.READ_AND_WRITE, None),
         ({"verdict": OPEN, "must_settle": True}, Step.COMPARE, None),
         ({"verdict": REJECTED}, Step.BYPASS, None),
@@ -37,7 +40,7 @@ UNKNOWN, OPEN, SETTLED, REJECTED = Verdict
         ({"shares_a_pipe": True}, Step.READ, Reason.PIPE),
         ({"shares_a_pipe": True, "verdict": UNKNOWN}, Step.BYPASS, Reason.PIPE),
         ({"shares_a_pipe": True, "verdict": OPEN}, Step.BYPASS, Reason.PIPE),
-        ({"shares_a_pipe": True, "verdict": UNKNOWN, "can_compare": False}, Step.READ, Reason.PIPE),
+        ({"shares_a_pipe": True, "verdict": UNKNOWN, "needs_matches": False}, Step.READ, Reason.PIPE),
     ],
 )
 def test_the_table(facts, step, reason):
@@ -53,6 +56,6 @@ def test_what_holds_in_every_situation():
         if step is Step.READ_AND_WRITE:
             assert not (situation.is_read_only or situation.shares_a_pipe)
         if step in (Step.READ, Step.READ_AND_WRITE):
-            assert situation.verdict in (OPEN, SETTLED) or (situation.verdict is UNKNOWN and not situation.can_compare)
+            assert situation.verdict in ((OPEN, SETTLED) if situation.needs_matches else (UNKNOWN, OPEN, SETTLED))
         if step in (Step.READ, Step.BYPASS) and not situation.is_random:
             assert reason is not None or situation.is_read_only or situation.verdict is REJECTED

@@ -175,3 +175,52 @@ def test_bad_arguments(tmp_path):
         CachedDataset(Padded(), decode_batch=0)
     with pytest.raises(TypeError, match="must return a list with a sample for each index"):
         CachedDataset(Stacked(Tally(tmp_path / "tally")), decode_batch=4).__getitems__([0, 1])
+
+
+class Reordering:
+    """Its batches come back in an order of its own, as those of HDF5 and SQL readers do."""
+
+    def __init__(self, order, value):
+        self.order, self.value = order, value
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return torch.tensor(self.value(index))
+
+    def __getitems__(self, indices):
+        return [self[index] for index in self.order(indices)]
+
+
+ORDERS = {
+    "sorted": sorted,
+    "falling": lambda indices: sorted(indices, reverse=True),
+    "reversed": lambda indices: indices[::-1],
+    "by shard": lambda indices: sorted(indices, key=lambda index: index // 16),
+}
+VALUES = {
+    "distinct": lambda index: index,
+    "alike at first": lambda index: max(index, 23),
+    "close": lambda index: 1000.0 + index,
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("value", VALUES)
+@pytest.mark.parametrize("first", [[], [0], [0, 1], list(range(8)), list(range(7, -1, -1))], ids=str)
+def test_a_batch_in_another_order_is_never_stored_under_other_indices(order, value, first):
+    source = Reordering(ORDERS[order], VALUES[value])
+    dataset = CachedDataset(source, decode_batch=8)
+    torch.manual_seed(0)
+    with cache_warnings():
+        dataset.__getitems__(first)
+        list(DataLoader(dataset, 8, shuffle=True))
+    assert [dataset[index].item() for index in range(64)] == [source[index].item() for index in range(64)]
+
+
+def test_batches_whose_order_no_check_could_show_are_given_up():
+    dataset = CachedDataset(Reordering(sorted, lambda index: max(index, 47)), decode_batch=8)
+    with cache_warnings() as warned:
+        list(DataLoader(dataset, 8))
+    assert "too much alike" in str(warned) and dataset.stats().complete

@@ -193,6 +193,17 @@ def test_a_large_table_is_covered_in_turns_within_its_budget(monkeypatch):
     assert len([parts for parts in checks if parts is not None]) <= 0.02 * next(clock) + 1
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_large_table_is_checked_whole_when_our_loader_begins_an_epoch(monkeypatch, workers):
+    monkeypatch.setattr(schedule, "_FIRST_BUDGET", 0.0)
+    monkeypatch.setattr(schedule, "_RESERVE", 0.0)
+    dataset = filled(Labelled(np.zeros(40 << 20, np.uint8), lambda table, index: table[index - 40]))
+    assert sum(samples(dataset, DataLoader, num_workers=workers)) == 0
+    dataset.table[-1] = 1
+    with cache_warnings():
+        assert sum(samples(dataset, DataLoader, num_workers=workers)) == 1
+
+
 def test_a_worker_checks_a_large_table_whole_before_it_stores_anything(monkeypatch):
     monkeypatch.setattr(schedule.TableSchedule, "_budget_now", lambda self: 0.0)
     dataset = CachedDataset(Labelled(np.zeros(40 << 20, np.uint8), item))

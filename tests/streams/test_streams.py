@@ -1,6 +1,7 @@
 import itertools
 import os
 
+import numpy as np
 import pytest
 import torch
 from support import LOADERS, Stream, cache_warnings, damage_sample, disk_usage, epoch, image, random_state
@@ -132,6 +133,39 @@ def test_a_stream_that_reads_a_changed_attribute_is_recorded_again():
         for stream.epoch in (0, 1, 2, 2):
             assert sorted(epoch(DataLoader(stream, num_workers=1))) == list(range(10 * (stream.epoch + 1)))
     assert len(found) == 1 and "epoch, which has changed" in str(found[0]) and stream.stats().hits == 30
+
+
+class Sampler:
+    """As a library's sampler does, it keeps its epoch beside counters that every pass writes to."""
+
+    __module__ = "torch.utils.data.sampler"
+
+    def __init__(self):
+        self.epoch = self.batches = 0
+
+    def __iter__(self):
+        for index in np.random.default_rng(self.epoch).permutation(20).tolist():
+            self.batches += 1
+            yield index
+
+
+class Sampled(IterableDataset):
+    def __init__(self, counts_itself):
+        self.sampler, self.counts_itself = Sampler(), counts_itself
+
+    def __iter__(self):
+        self.sampler.epoch += self.counts_itself
+        return iter(self.sampler)
+
+
+@pytest.mark.parametrize("counts_itself", [False, True])
+def test_a_stream_follows_its_epoch_after_the_runs_checks_are_spent(counts_itself):
+    plain, stream = Sampled(counts_itself), CachedIterableDataset(Sampled(counts_itself))
+    with cache_warnings():
+        for number in range(24):
+            if not counts_itself:
+                plain.sampler.epoch = stream.sampler.epoch = number
+            assert list(stream) == list(plain), number
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

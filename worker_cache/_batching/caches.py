@@ -22,11 +22,11 @@ class Caches:
         self, dataset: Any, views: list[CacheView], subsets: Sequence[Subset[Any]] = (), bounds: Numbers | None = None
     ) -> None:
         """`subsets` and `bounds` are those of a concatenation, as `Keys` takes them."""
-        self.dataset, self.views, self._subsets, self._bounds = dataset, views, subsets, bounds
+        self.dataset, self.views, self.subsets, self._bounds = dataset, views, subsets, bounds
         self.records = views[0].cache.records if len(views) == 1 else Records([view.cache.location for view in views])
 
     def with_views(self, views: list[CacheView]) -> Caches:
-        return Caches(self.dataset, views, self._subsets, self._bounds)
+        return Caches(self.dataset, views, self.subsets, self._bounds)
 
     def keep_mappings_of(self, earlier: Caches | None) -> None:
         """Mapping the files again for each epoch would cost a page fault for each record."""
@@ -34,13 +34,12 @@ class Caches:
             self.records = earlier.records
 
     def keys(self) -> Keys:
-        return Keys([view.member for view in self.views], self._subsets, self._bounds)
+        return Keys([view.member for view in self.views], self.subsets, self._bounds)
 
     def begin_epoch(self) -> None:
-        """Make the checks for changes that are too slow for every batch."""
         self.records.look_again()
         for view in self.views:
-            view.source.watch.begin_epoch()
+            view.cache.begin_epoch(view.source)
 
     def read_ahead(self, indices: Iterable[Any]) -> None:
         self.records.read_ahead(self.keys().rows(indices))

@@ -22,6 +22,7 @@ from worker_cache._records.options import Options
 from worker_cache._records.shared_state import SharedState
 from worker_cache._records.stores import lmdb_store
 from worker_cache._records.stores.protocol import NAMED_KEYS, Key
+from worker_cache._system import processes
 from worker_cache._validity.decoder import Decoder
 from worker_cache._validity.guard import Guard
 from worker_cache._validity.source import Source
@@ -144,6 +145,12 @@ class Cache:
         """Stands for the files that the cache has now, whether or not they may be read. A clear changes it."""
         folder = self.location.folder()
         return None if folder is None else folder.generation
+
+    def begin_epoch(self, source: Source) -> None:
+        """Make the checks for changes that are too slow for every batch, and those that workers leave out."""
+        source.watch.begin_epoch()
+        if self.shared.facts.is_checked_in_main_process and not processes.is_helper():
+            self.settle(source)
 
     def keep_checks_in_this_process(self) -> None:
         """From now on, workers leave out the spot checks that are not needed to open the cache."""

@@ -97,7 +97,7 @@ class Filler:
         source, keys = request.source, list(arguments)
         entries: dict[Key, Entry] = {}
         for start in range(0, len(keys), source.batch_size):
-            if self._shared.facts.batches_agree is False:
+            if self._shared.facts.are_batches_refused:
                 break
             with contextlib.ExitStack() as held:
                 access = self._guard.access(source)

@@ -172,7 +172,9 @@ class Pass:
             folder = self._note_files(folder, sources, read_ahead)
             ending = Ending(self._pass_id, count, self._state.changes, self._files, source_files.pack(sources))
             mark = recordings.end_mark(self._location.manifest.seed, ending)
-            if folder is not None and self._write(folder, recordings.END, mark):
+            is_recorded = folder is not None and self._write(folder, recordings.END, mark)
+            # A stream that writes to itself, as one that counts its own epochs, may yield other samples next time.
+            if is_recorded and not self._source.watch.has_written:
                 note_agreement(self._shared, self._pass_id, self._state)
 
     def _note_files(

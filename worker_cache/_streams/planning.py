@@ -78,7 +78,9 @@ class Planner:
             note_agreement(self._shared, pass_id, state)
             return Plan(pass_id)
         if self._cache.decoder.checks_left() < CHECKS:
-            return Plan(pass_id) if state.changes or state.incidental else RECORD
+            what = f"reads {state.names or 'state'}, which changes more often than the run's checks can follow"
+            self._warn_stale("stale", f"{what}, so it is recorded again")
+            return RECORD
         if self._source.watch.handles.shares_a_pipe():
             return LIVE
         if self._agrees(pass_id):
@@ -98,7 +100,7 @@ class Planner:
         self._shared.warn(topic, StaleCacheWarning, f"{self._source.name} {what} (at {self._location.path}). {cure}")
 
     def _agrees(self, pass_id: int) -> bool:
-        """Whether the first samples of the live stream are in the recording, in any place."""
+        """Whether the first samples of the live stream are in the recording."""
         before, seen = generators.States(self._source.watch.generators), list[Fresh]()
         while len(seen) < CHECKS and not (seen and seen[-1].sample is END):
             seen.append(self._cache.decoder.for_check(self._source, self._stream))
@@ -118,11 +120,14 @@ class Planner:
 
     def _is_recorded(self, sample: Any, position: int, pass_id: int) -> bool:
         stored = self._reader.stored(self._shard, position, pass_id)
+        is_frozen = self._stream.has_drawn and self._location.serves_frozen_draws()
         with contextlib.suppress(CacheError):
             if stored is not None and difference(self._reader.sample(stored), sample) is None:
                 return True
+        # A sample may lie elsewhere only if the order is ours to draw, and no change can have put it there.
+        if not is_frozen and (not self._stream.shuffles or self._state.incidental):
+            return False
         layout, content = self._reader.describe(sample)
-        is_frozen = self._stream.has_drawn and self._location.serves_frozen_draws()
         for found in itertools.chain.from_iterable(
             self._reader.all(shard, pass_id) for shard in self._shard.siblings()
         ):

@@ -29,7 +29,7 @@ class WatchedStream(Iterator[Any]):
     """With `shuffles`, the draws before the first sample and after the last are its order, which a replay renews."""
 
     def __init__(self, cache: Cache, source: Source, start: Callable[[], Iterator[Any]], *, shuffles: bool) -> None:
-        self._cache, self._source, self._start, self._shuffles = cache, source, start, shuffles
+        self._cache, self._source, self._start, self.shuffles = cache, source, start, shuffles
         self._samples, self._position = opened(start), 0
         #: Samples that a check has taken, and that come next.
         self.put_back: collections.deque[Any] = collections.deque()
@@ -49,7 +49,7 @@ class WatchedStream(Iterator[Any]):
         draws = Draws(self._source.watch, self._own_generators.that_tell())
         self.files.append(Noting(self._source.watch.files))
         sample = draws.during(self.files[-1].during, next, self._samples)
-        is_order = self._shuffles and (self._position == 0 or sample is END)
+        is_order = self.shuffles and (self._position == 0 or sample is END)
         self.has_drawn |= draws.drew
         if draws.drew and not is_order:
             self._judge(draws, sample)

@@ -19,6 +19,8 @@ from worker_cache._records.location import Location
 from worker_cache._reflection import generators
 from worker_cache._reflection.draws import Draws
 from worker_cache._system.messages import log
+from worker_cache._validity import batch_check
+from worker_cache._validity.batch_check import Finding
 from worker_cache._validity.change.watch import State
 from worker_cache._validity.files import listening
 from worker_cache._validity.files.noting import Noting
@@ -26,7 +28,8 @@ from worker_cache._validity.source import Source
 
 T = TypeVar("T")
 
-#: Decodes that all checks together may add to a run.
+#: Once checks have added this many decodes to a run, whatever would need one more check is not cached.
+#: A check that has begun is never cut short, and a folder always gets its first.
 CHECK_BUDGET = 16
 
 DRAWS = "draws random numbers"
@@ -36,8 +39,7 @@ _FROZEN = (
     "For new draws, leave out read_only=True. To keep this one without a warning, pass freeze_random=True."
 )
 _REPEATS = 2
-_ROUNDING_MARGIN, _SINGLES_COMPARED = 3, 6
-_TOO_SLOW_TO_REPEAT = 0.5
+_ROUNDING_MARGIN = 3
 
 
 class Fresh(NamedTuple):
@@ -106,9 +108,7 @@ class Decoder:
         if self._has_gone_uncached(source) or not source.may_draw:
             sample, state, files = self._timed(source, source.decode, argument, may_be_stored=True)
             return Fresh(sample, state, None, files), not source.may_draw
-        start = time.monotonic()
         fresh = self._observed(source, argument, may_be_stored=state is not None)
-        is_quick = time.monotonic() - start < _TOO_SLOW_TO_REPEAT
         assert fresh.draws is not None
         if fresh.objection is not None:
             if source.is_put_off(fresh.sample):
@@ -125,7 +125,7 @@ class Decoder:
             # A private copy, because a second decode may reuse the memory of the first.
             draws, fresh = fresh.draws, self._through_codec(fresh)
             is_repeatable = self._is_seeded(source, argument, fresh, draws)
-        elif state is not None and is_quick and self._claim_repeat():
+        elif state is not None and self._claim_repeat():
             fresh = self._through_codec(fresh)
             if fresh.layout is not None:
                 self._repeat(source, argument, fresh)
@@ -163,44 +163,60 @@ class Decoder:
     def misses(self, source: Source, arguments: list[Any]) -> list[Fresh]:
         """Decode a batch. The result is empty if its samples have to be decoded singly. Raises GoesLive."""
         self._has_gone_uncached(source)
-        is_first, draws = self._shared.facts.batches_agree is None, Draws(source.watch)
+        if self._shared.facts.batch_matches < batch_check.MATCHES_WANTED:
+            # One process compares while the others wait, so that their batches cost no checks.
+            with self._shared.checking(12 * self.patience()) as held:
+                if not held or self._shared.facts.are_batches_refused or len(arguments) < 2:
+                    return []
+                if self._shared.facts.batch_matches < batch_check.MATCHES_WANTED:
+                    return self._compared_batch(source, arguments)
+        return self._batch(source, arguments)
+
+    def _batch(self, source: Source, arguments: list[Any]) -> list[Fresh]:
+        places = batch_check.places_in_order(arguments, self._shared.facts.batch_matches)
+        draws = Draws(source.watch)
         decode = functools.partial(draws.during, source.decode_many)
-        samples, state, files = self._timed(source, decode, arguments, may_be_stored=True)
-        batch = [Fresh(sample, state, None, files, draws) for sample in samples or ()]
+        samples, state, files = self._timed(source, decode, [arguments[place] for place in places], may_be_stored=True)
         if draws.drew and not self._location.serves_frozen_draws():
             draws.undo()  # single decodes will show which samples draw
             return []
-        if batch:
-            self._freeze(source, batch[0])
-        if not is_first or len(batch) < 2:
-            return batch
-        return batch if self._agrees_with_singles(source, arguments, batch) else []
+        if not samples:
+            return []
+        by_place = dict(zip(places, samples, strict=True))
+        batch = [Fresh(by_place[place], state, None, files, draws) for place in range(len(arguments))]
+        self._freeze(source, batch[0])
+        return batch
 
-    def _agrees_with_singles(self, source: Source, arguments: list[Any], batch: list[Fresh]) -> bool:
+    def _compared_batch(self, source: Source, arguments: list[Any]) -> list[Fresh]:
         """A sample is served in other company later, so it must not depend on its batch, as by padding."""
-        count = min(_SINGLES_COMPARED, len(batch), max(self.checks_left() // 2, 0))
-        # Padding shows in a sample that is unlike the others, so these are spread by their size.
-        ranked = sorted(range(len(batch)), key=lambda place: rounding.magnitude(batch[place].sample))
-        for place in (ranked[(len(batch) - 1) * part // max(count - 1, 1)] for part in range(count)):
-            first = self._comparable(source, batch[place])
+        if self.checks_left() <= 0:
+            self._stop_batches(
+                "The samples that were compared are too much alike to show that __getitems__ keeps order"
+            )
+            return []
+        # Private copies, because a single decode may reuse the batch's memory.
+        batch = list(map(self._through_codec, self._batch(source, arguments)))
+        if not batch or any(fresh.layout is None for fresh in batch):
+            return []
+        samples, matches = [source.comparable(fresh.sample) for fresh in batch], 0
+        for place in batch_check.places_to_compare(samples):
             with generators.preserved(source.watch.generators):
-                second = self.for_check(source, arguments[place])
-            if first.layout is None or rounding.distance(first.sample, second.sample) <= rounding.MOST:
-                continue
-            if not batch[0].drew:
-                self._stop_batches(source, first.sample, second.sample)
-                return False
-            break
+                single = self.for_check(source, arguments[place]).sample
+            finding = batch_check.compare(samples, place, single, is_random=batch[0].drew)
+            if finding is Finding.MISMATCH:
+                self._stop_batches(_unlike(source, samples[place], single))
+                return []
+            matches += finding is Finding.MATCH
         with self._shared.editing() as facts:
-            facts.batches_agree = facts.batches_agree is not False
-        return True
+            facts.batch_matches += matches
+        return batch
 
-    def _stop_batches(self, source: Source, batched: Any, single: Any) -> None:
+    def _stop_batches(self, reason: str) -> None:
         with self._shared.editing() as facts:
-            facts.batches_agree = False
+            facts.are_batches_refused = True
         message = (
-            f"{source.name} gives another result (in {difference(batched, single)}) than __getitems__ does for the "
-            "same sample in a batch, so decode_batch is not used. Pad to a fixed length, and use eval mode."
+            f"{reason}, so decode_batch is not used. "
+            "Return the samples in the order of the indices, pad to a fixed length, and use eval mode."
         )
         self._shared.warn("batches", CacheWarning, message)
 
@@ -217,7 +233,7 @@ class Decoder:
         batched = self._comparable(source, Fresh(samples[0], None, None, single.files)).sample
         noise = rounding.distance(batched, single.sample)
         if noise > rounding.MOST:
-            self._stop_batches(source, batched, single.sample)
+            self._stop_batches(_unlike(source, batched, single.sample))
         return noise <= rounding.MOST and error <= _ROUNDING_MARGIN * noise
 
     def _claim_repeat(self) -> bool:
@@ -226,7 +242,7 @@ class Decoder:
             return False
         with self._shared.editing() as facts:
             facts.repeats += 1
-        return facts.repeats <= _REPEATS and self.checks_left() > 0
+        return facts.repeats <= _REPEATS
 
     def _repeat(self, source: Source, argument: Any, first: Fresh) -> bool:
         """Decode a sample again, and say whether that shows it to be repeatable."""
@@ -307,3 +323,8 @@ class Decoder:
     def must_not_cache(self, source: Source) -> bool:
         """Whether the run knows this code to be random, and has not been asked to keep one draw."""
         return source.name in self._shared.facts.random_code
+
+
+def _unlike(source: Source, batched: Any, single: Any) -> str:
+    field = difference(batched, single)
+    return f"{source.name} gives another result (in {field}) than __getitems__ does for the same sample in a batch"

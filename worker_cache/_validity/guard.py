@@ -144,7 +144,8 @@ class Guard:
             is_changed=bool(state.changes),
             has_own_folder=has_own_folder,
             verdict=verdict,
-            can_compare=folder is not None and self._checks_due(folder, state) > 0,
+            needs_matches=folder is not None and self._checks_due(folder, state) > 0,
+            can_compare=not self._has_new_incidental(state) or self._decoder.checks_left() > 0,
             must_settle=must_settle,
             is_read_only=self._location.options.read_only,
             shares_a_pipe=source.watch.handles.shares_a_pipe(),
@@ -156,7 +157,7 @@ class Guard:
             return None, step
         writer = xxh3_64_intdigest(ascii((self._shared.address, state.changes, state.incidental)).encode())
         may_write = step is not Step.READ and not situation.is_read_only
-        access = Access(folder, state, verdict if situation.can_compare else Verdict.SETTLED, writer, may_write)
+        access = Access(folder, state, verdict if situation.needs_matches else Verdict.SETTLED, writer, may_write)
         if access.verdict is Verdict.SETTLED and folder is self._location.opened:
             self._location.settled = (facts, os.getpid(), access)
         return access, step
@@ -164,6 +165,8 @@ class Guard:
     def _explain(self, source: Source, state: State, reason: Reason | None) -> None:
         if reason is Reason.CHANGED and not source.keys_hold_state:
             self._warn_changed(state, "which a few samples cannot vouch for")
+        elif reason is Reason.CHECKS_SPENT:
+            self._warn_changed(state, "more often than the run's checks can follow")
         elif reason is Reason.PIPE:
             consequence = "Workers store nothing, and their samples may be wrong. warm() fills the cache without them."
             self._shared.warn("pipe", CacheWarning, SHARED_PIPE.format(name=source.name, consequence=consequence))
@@ -190,9 +193,7 @@ class Guard:
         if is_later and self._shared.facts.is_checked_in_main_process and processes.is_helper():
             return 0
         matches = self._shared.facts.matches.get(_subject(folder, state), 0)
-        wanted = (_LATER_CHECKS if is_later else _FIRST_CHECKS) - matches
-        # One decode is kept back, to tell a mismatch from randomness. A run's first check is made whatever is left.
-        return max(min(wanted, self._decoder.checks_left() - 1), 0 if is_later else 1)
+        return max(_LATER_CHECKS - matches, 0) if is_later else max(_FIRST_CHECKS - matches, 1)
 
     def _new_check(self, source: Source, state: State) -> SpotCheck:
         return SpotCheck(self._decoder, source, state, self._location)

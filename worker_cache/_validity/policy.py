@@ -2,6 +2,7 @@
 
 A folder holds the samples of one identity in one state. Matching samples can show that the source data behind a folder
 is unchanged. They never show that another state would give the same samples.
+A check that cannot be made has not passed.
 """
 
 from __future__ import annotations
@@ -27,7 +28,9 @@ class Situation(NamedTuple):
     #: Whether a folder is, or can become, that of this state. A run gives one only to the first state that it reads.
     has_own_folder: bool
     verdict: Verdict
-    #: Whether spot checks are on, and the run has decodes left for this one.
+    #: Whether spot checks are on, and the folder has yet to get its number of matches in this state.
+    needs_matches: bool
+    #: Whether the run has decodes left for that.
     can_compare: bool
     #: Whether batches are to be read with no further checks.
     must_settle: bool
@@ -52,6 +55,7 @@ class Reason(enum.Enum):
 
     CHANGED = enum.auto()
     PIPE = enum.auto()
+    CHECKS_SPENT = enum.auto()
 
 
 def decide(situation: Situation) -> tuple[Step, Reason | None]:
@@ -62,12 +66,12 @@ def decide(situation: Situation) -> tuple[Step, Reason | None]:
     if situation.verdict is Verdict.REJECTED:
         return Step.BYPASS, None  # the comparison has said what it found
     enough = Verdict.SETTLED if situation.must_settle else Verdict.OPEN
-    is_trusted = situation.verdict >= enough or not situation.can_compare
+    is_trusted = situation.verdict >= enough or not situation.needs_matches
     if situation.shares_a_pipe:
         return (
-            Step.READ if situation.verdict is Verdict.SETTLED or not situation.can_compare else Step.BYPASS,
+            Step.READ if situation.verdict is Verdict.SETTLED or not situation.needs_matches else Step.BYPASS,
             Reason.PIPE,
         )
     if not is_trusted:
-        return Step.COMPARE, None
+        return (Step.COMPARE, None) if situation.can_compare else (Step.BYPASS, Reason.CHECKS_SPENT)
     return Step.READ if situation.is_read_only else Step.READ_AND_WRITE, None

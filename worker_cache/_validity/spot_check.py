@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,8 +20,6 @@ from worker_cache._validity.change.watch import State
 from worker_cache._validity.decoder import Decoder, Fresh
 from worker_cache._validity.source import Source
 
-#: No new decode is started once a check has taken this long.
-_SECONDS = 2.0
 #: Frozen draws get this many trials. By chance, at most a quarter of them count against a good cache.
 _TRIALS = 6
 
@@ -118,7 +115,7 @@ class SpotCheck:
     def run(self, candidates: Iterable[Candidate], count: int) -> Outcome:
         self._gone = 0
         with generators.preserved(self._source.watch.generators):
-            outcome = self._run(filter(self._has_its_files, candidates), count, time.monotonic() + _SECONDS)
+            outcome = self._run(filter(self._has_its_files, candidates), count)
         # A cache outlives its sources, and the search for a sample to compare must end.
         return Outcome(self._gone, self._gone >= count) if outcome == Outcome(0) and self._gone else outcome
 
@@ -131,10 +128,12 @@ class SpotCheck:
         self._gone += is_gone
         return not is_gone
 
-    def _run(self, candidates: Iterator[Candidate], count: int, deadline: float) -> Outcome:
+    def _run(self, candidates: Iterator[Candidate], count: int) -> Outcome:
         votes, compared = _Votes(), list[Candidate]()
         failures: list[Exception] = []
-        while True:
+        # A sample that cannot be decoded any more counts as tried, because a cache outlives its sources.
+        tried, is_enough = 0, False
+        while not is_enough and not self.is_void:
             candidate, turn = next(candidates, None), 0
             if candidate is None and self._is_random and compared:
                 # With few entries, each gets several trials.
@@ -147,21 +146,19 @@ class SpotCheck:
             except Exception as error:
                 failures.append(error)
                 trial = None
+            tried += not turn and candidate.key in self._fresh
             if trial is not None:
                 if trial.against and not self._is_random:
                     return Outcome(0, True, Mismatch(candidate, trial.against[0]))
                 compared += [] if turn else [candidate]
                 votes.add(candidate, trial)
-            is_enough = votes.is_decided() if self._is_random else votes.trials + len(failures) >= count
-            is_spent = self._decoder.checks_left() < (2 if self._is_random else 1) or time.monotonic() > deadline
-            if is_enough or is_spent or (turn and trial is None):
-                if failures and not compared:
-                    break
-                return Outcome(len(compared), True, votes.mismatch())
+            is_enough = (votes.is_decided() or (turn > 0 and trial is None)) if self._is_random else tried >= count
         if failures and not compared:
             _add_note(failures[-1])
             raise failures[-1]
-        return Outcome(len(compared))
+        if self.is_void:
+            return Outcome(0)
+        return Outcome(tried, True, votes.mismatch()) if is_enough else Outcome(tried)
 
     def _trial(self, candidate: Candidate, turn: int) -> _Trial | None:
         """None if this candidate can show nothing."""

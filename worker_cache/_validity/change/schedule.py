@@ -1,7 +1,8 @@
-"""Decides when each table is checked for edits in place, so that the checks take about 2% of the time.
+"""Decides when each table is checked for edits in place, so that the checks take little of the time.
 
 The cheapest tables are checked on every read. The next are checked at each epoch and for each sample that is stored.
-The rest are checked whole at an epoch if the time budget allows, and otherwise a part at a time, in turns.
+The rest are checked whole when an epoch is known to begin. Where that is only a guess, as under torch's loader, they
+get a budget of 2% of the time, and beyond it are checked a part at a time, in turns.
 """
 
 from __future__ import annotations
@@ -76,11 +77,12 @@ class TableSchedule:
         for place in places if seen is not None else ():
             seen[place] = 1  # type: ignore[index]
 
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, *, whatever_it_costs: bool = False) -> None:
         if not self._tables:
             return
         self._seen = None
-        if len(self._small) == len(self._tables) or sum(each.seconds for each in self._tables) <= self._budget_now():
+        are_all_small = len(self._small) == len(self._tables)
+        if whatever_it_costs or are_all_small or sum(each.seconds for each in self._tables) <= self._budget_now():
             self.check_all()
             self._is_fresh = True
         else:

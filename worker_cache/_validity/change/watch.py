@@ -12,6 +12,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -35,8 +36,8 @@ from worker_cache._validity.identity.hasher import Hasher
 
 T = TypeVar("T")
 
-#: How long the first look at the tables may take. A worker's private tables can change only by its own work.
-_SECONDS_FOR_TABLES, _SECONDS_IN_A_WORKER = 3.0, 0.05
+#: How long a worker's first look at the tables may take. Its private tables can change only by its own work.
+_SECONDS_IN_A_WORKER = 0.05
 _NOTHING = Reading()
 
 
@@ -134,7 +135,7 @@ class Watch(ForkAware):
         self._summarize(found, changed=bool(found.changes))
 
     def _snapshot(self, scratch: Iterable[str], earlier: Snapshot | None) -> Snapshot:
-        seconds = _SECONDS_IN_A_WORKER if processes.is_helper() and earlier is None else _SECONDS_FOR_TABLES
+        seconds = _SECONDS_IN_A_WORKER if processes.is_helper() and earlier is None else math.inf
         return Snapshot(self._root, self._find_code, frozenset(scratch), earlier, seconds)
 
     def _find_code(self, code: list[Any]) -> ReachedCode:
@@ -151,6 +152,11 @@ class Watch(ForkAware):
     @property
     def generators(self) -> generators.Held:
         return self._found.snapshot.generators
+
+    @property
+    def has_written(self) -> bool:
+        """Whether decoding has been seen to write to the dataset in this process."""
+        return bool(self._found.writes)
 
     def keeps_state(self) -> bool:
         """Whether a decode may depend on the ones before it, as through a buffer of recent samples or an iterator."""
@@ -173,7 +179,8 @@ class Watch(ForkAware):
         self._decodes = Calls()
 
     def begin_epoch(self) -> None:
-        self._schedule.begin_epoch()
+        # A worker's parent has just checked all that the worker has a copy of.
+        self._schedule.begin_epoch(whatever_it_costs=not processes.is_helper())
 
     def original_state(self) -> OriginalState:
         return OriginalState(self.exact_state(), _portable_digests(self._found.snapshot))
@@ -289,7 +296,7 @@ class Watch(ForkAware):
         elif not was_changed and self._is_own_work(known, before or _NOTHING):
             self._adopt(found, path, now, known.role)
         elif known.role >= Role.BOOKKEEPING:
-            found.incidental[path] = 0 if known.role is Role.UNREAD else now.digest
+            found.incidental[path] = now.digest if known.role is Role.BOOKKEEPING else 0
         elif _is_opened_or_closed(known.role, baseline, now) and not self._has_position:
             # Most likely the user has indexed the dataset directly, or has closed what it had opened.
             self._adopt(found, path, now, known.role)
