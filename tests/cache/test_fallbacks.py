@@ -1,7 +1,9 @@
 """A dataset's way around a failed read is served, and not stored."""
 
+import bdb
 import contextlib
 import random
+import sys
 
 import pytest
 from PIL import Image
@@ -165,3 +167,61 @@ class Ordinary(Photos):
 def test_errors_that_are_no_failed_reads_do_not_stop_the_filling(folder):
     dataset = CachedDataset(Ordinary(folder))
     assert dataset[-1] == LENGTH - 1 and dataset.warm(0, progress=False).entries == LENGTH + 1
+
+
+class Recorder:
+    """A tracer that notes its events in this file, as a coverage tool does."""
+
+    def __init__(self):
+        self.events = []
+
+    def __call__(self, frame, event, argument):
+        if frame.f_code.co_filename == __file__:
+            self.events.append((frame.f_lineno, event))
+        return self
+
+
+class Stepping(bdb.Bdb):
+    """A debugger whose user goes on at the first line of a decode. With no breakpoint, it then stops tracing."""
+
+    def user_line(self, frame):
+        if frame.f_code is Placeholder.__getitem__.__code__:
+            self.set_continue()
+
+
+@contextlib.contextmanager
+def traced_by(tracer):
+    before = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+@pytest.mark.parametrize("kind", [Random, NextWithoutAnError, Loop, LoopOverAnotherError, Attempts, Placeholder])
+def test_a_fallback_is_noticed_under_another_tracer_which_misses_nothing(folder, kind):
+    dataset, theirs, want = filled_but_for_the_unlucky(kind(folder)), Recorder(), Recorder()
+    with cache_warnings(), traced_by(theirs):
+        random.seed(0)
+        assert dataset[UNLUCKY] != UNLUCKY and sys.gettrace() is theirs
+    with traced_by(want):
+        random.seed(0)
+        dataset.dataset[UNLUCKY]
+    assert set(theirs.events) == set(want.events)
+    write(folder, UNLUCKY)
+    assert dataset.stats().entries == LENGTH - 1 and dataset[UNLUCKY] == UNLUCKY
+
+
+def filled_but_for_the_unlucky(source):
+    (source.folder / f"{UNLUCKY}.png").write_text("")
+    dataset = CachedDataset(source)
+    dataset.warm(0, indices=set(range(LENGTH)) - {UNLUCKY}, progress=False)
+    return dataset
+
+
+def test_a_fallback_is_not_stored_when_a_debugger_leaves_in_the_middle_of_it(folder):
+    dataset, debugger = filled_but_for_the_unlucky(Placeholder(folder)), Stepping()
+    with cache_warnings(), traced_by(None):
+        assert debugger.runcall(dataset.__getitem__, UNLUCKY) == 0
+    assert dataset.stats().entries == LENGTH - 1

@@ -22,6 +22,7 @@ _CONSEQUENCE = (
     "That looks like its way around a failed read, so such samples are served but not stored, "
     "and are tried again on every read."
 )
+_UNSEEN = "could not be watched for failed reads, as a debugger took over. Such samples are served but not stored."
 _ANOTHER_SAMPLE = "read another sample in its place"
 #: Code asks for these on purpose, to learn whether something exists. Any other OSError is a failed read.
 _QUESTIONS = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
@@ -31,15 +32,9 @@ def observe(decode: Callable[[Any], Any], index: Any, code: ReachedCode) -> tupl
     """The sample, and if it is a fallback, the objection to storing it."""
     traced = _traced_code(code)
     tracer = _Tracer(traced)
-    # A debugger or a coverage tool keeps its place.
-    if traced and sys.gettrace() is None:
-        try:
-            sys.settrace(tracer.on_call)
-            sample = decode(index)
-        finally:
-            sys.settrace(None)
-    else:
-        sample = decode(index)
+    sample = tracer.run(decode, index) if traced else decode(index)
+    if tracer.has_missed_events:
+        return sample, _UNSEEN
     evidence = "returned None" if sample is None else tracer.evidence()
     return sample, evidence and f"{evidence}. {_CONSEQUENCE}"
 
@@ -88,6 +83,8 @@ class _Call:
 
 
 class _Tracer:
+    """A thread has only one tracer, so this passes every event on to that of a debugger or a coverage tool."""
+
     def __init__(self, traced: frozenset[CodeType]) -> None:
         self._traced = {id(code) for code in traced}
         self._calls: list[_Call] = []
@@ -96,24 +93,47 @@ class _Tracer:
         #: Each error, with the last traced function that it reached.
         self._errors: dict[int, tuple[BaseException, CodeType]] = {}
         self._took_another = False
+        self._other: Any = None
+        self.has_missed_events = False
 
-    def on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+    def run(self, decode: Callable[[Any], Any], index: Any) -> Any:
+        self._other, own = sys.gettrace(), self._on_call
+        try:
+            sys.settrace(own)
+            return decode(index)
+        finally:
+            is_in_place = sys.gettrace() is own
+            if is_in_place:
+                sys.settrace(self._other)
+            self.has_missed_events = not is_in_place or bool(self._calls)
+
+    def _pass_on(self, other: Any, frame: FrameType, event: str, argument: Any) -> Any:
+        """Returns the other tracer's function for this frame. That tracer may install itself again, or leave."""
+        installed = sys.gettrace()
+        for_frame = None if other is None else other(frame, event, argument)
+        if sys.gettrace() is not installed:
+            self._other = sys.gettrace()
+            sys.settrace(installed)
+        return for_frame
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
+        other = None if self._other is None else self._pass_on(self._other, frame, event, argument)
         if id(code) not in self._traced:
-            return None
-        frame.f_trace_lines = False
+            return other
+        frame.f_trace_lines = other is not None
         first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
         self._calls.append(_Call(code, first, _numbers_in(frame)))
-        return self._on_event
+        return functools.partial(self._on_event, other)
 
-    def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def _on_event(self, other: Any, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "exception" and not isinstance(argument[1], (StopIteration, GeneratorExit)):
             self._errors[id(argument[1])] = (argument[1], frame.f_code)
             if self._calls[-1].numbers_at_error is None and not isinstance(argument[1], KeyError):
                 self._calls[-1].numbers_at_error = _numbers_in(frame)
         elif event == "return":
             self._on_return(self._calls.pop(), frame, argument)
-        return self._on_event
+        return functools.partial(self._on_event, self._pass_on(other, frame, event, argument) or other)
 
     def _on_return(self, call: _Call, frame: FrameType, result: Any) -> None:
         if result is None:
