@@ -136,7 +136,15 @@ _distributions = functools.cache(importlib.metadata.packages_distributions)
 def is_handle(value: object) -> bool:
     """Whether this is a process's means of working, such as a logger, a lock or an open file, rather than data."""
     cls: Any = type(value)
-    return _is_handle_class(cls)
+    return _is_handle_class(cls) or is_sealed(value)
+
+
+def is_sealed(value: object) -> bool:
+    """Whether it answers no question at all, as a proxy with nothing behind it. Even `isinstance` would raise."""
+    try:
+        return value.__class__ is None
+    except Exception:
+        return True
 
 
 @functools.lru_cache(maxsize=1024)
@@ -152,6 +160,8 @@ def _is_handle_class(cls: type) -> bool:
 
 def is_service(value: object) -> bool:
     """Whether a handle is of a kind that no sample is read from, such as a lock, a logger or a file being written."""
+    if is_sealed(value):
+        return True
     if isinstance(value, io.IOBase):
         return value.closed or not value.readable()
     return any(str(base.__module__).partition(".")[0] in _SERVICE_PACKAGES for base in type(value).__mro__)

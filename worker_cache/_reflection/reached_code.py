@@ -68,6 +68,8 @@ class ReachedCode(Mentions):
         super()._member(holder, namespace, name)
 
     def _visit(self, item: Any) -> None:
+        if origins.is_sealed(item):
+            return
         if id(item) not in self._seen:
             self.memoized += [item] if origins.is_memoized(item) else []
             if isinstance(item, type):

@@ -124,10 +124,10 @@ class _Copier:
         """The value itself if there is no such pipeline in it."""
         if id(value) in self._on_the_way or len(self._on_the_way) > _DEEPEST or origins.is_handle(value):
             return value
-        if place and (library := steps.library_of(value)) is not None:
-            return self._cut(value, place, library)
         self._on_the_way.add(id(value))
         try:
+            if place and (library := steps.library_of(value)) is not None:
+                return self._cut(value, place, library)
             if type(value) in (list, tuple, dict):
                 return self._container(value, place)
             if type(value) is types.FunctionType:
@@ -139,6 +139,8 @@ class _Copier:
             if place and isinstance(value, torch.nn.Module) and not (self._enters_modules and _augments(value)):
                 return value
             return self._instance(value, place) if _can_hold_a_pipeline(value, is_root=not place) else value
+        except AttributeError:  # an object whose `__init__` has not run cannot be looked into
+            return value
         finally:
             self._on_the_way.discard(id(value))
 

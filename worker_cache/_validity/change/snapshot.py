@@ -163,7 +163,16 @@ class Snapshot:
             elif item.name is not None and roles.role_of_name(self.code, item.name) is not Role.READ:
                 self._unread.append(item)
             else:
-                pending.extend(self._look_at(item))
+                pending.extend(self._look_or_glance_at(item))
+
+    def _look_or_glance_at(self, item: _Value) -> list[_Value]:
+        """An object that raises when it is looked at still shows its class and its plain attributes."""
+        try:
+            return self._look_at(item)
+        except Exception:
+            self._note(item, type(item.value).__qualname__)
+            self._seen[id(item.value)] = item
+            return self._members(item)
 
     def _reading(self, item: _Value) -> Reading:
         reading = self.readings.setdefault(item.path, Reading(item.role, variable=item.variable))
@@ -184,7 +193,7 @@ class Snapshot:
         if type(item.value) is Hook:
             item = item._replace(value=item.value.__wrapped__)
         value, cls = item.value, type(item.value)
-        if value is None:
+        if value is None or origins.is_sealed(value):
             self._gaps[item.path] += 1
             return []
         if issubclass(cls, SCALARS):
@@ -384,11 +393,14 @@ class Snapshot:
             reading = self.readings[item.path]
             if reading.role is Role.UNREAD:
                 continue
-            marks = self._poll.equal(tables.marks_of, item.value) if tables.marks_of(item.value) else ()
-            table = earlier.get(id(item.value))
-            if table is None or table.is_stale or table.marks != marks:
-                table = tables.table_of(item.value, hasher, deadline)
-            table.is_shared = tables.is_shared(item.value)
+            try:
+                marks = self._poll.equal(tables.marks_of, item.value) if tables.marks_of(item.value) else ()
+                table = earlier.get(id(item.value))
+                if table is None or table.is_stale or table.marks != marks:
+                    table = tables.table_of(item.value, hasher, deadline)
+                table.is_shared = tables.is_shared(item.value)
+            except ValueError:  # its memory has been released
+                continue
             found[id(item.value)] = table
             reading.tables.append(table)
             reading.is_shared |= table.is_shared

@@ -115,6 +115,8 @@ class Hasher:
         cls = type(value)
         if cls is tuple:
             return [TAG, *value]
+        if origins.is_sealed(value):
+            return None
         if isinstance(value, PurePath):
             return {TAG: str(value)}
         if cls is int:

@@ -53,12 +53,17 @@ class SampleTables:
         """Whether this is a table or a holder, for the samples at these positions."""
         if id(value) not in self._seen and depth <= _DEEPEST:
             self._seen.add(id(value))
-            if _rows_in(value) == len(samples) and not _lists_code(value):
-                self._tables[id(value)] = value
-                self._listings.append((value, samples.start))
-            elif [each for each in self._members(value, samples) if self._find(*each, depth + 1)]:
-                self._holders.add(id(value))
+            # What cannot be looked into is no table, and so stays part of the identity.
+            with contextlib.suppress(Exception):
+                self._look_at(value, samples, depth)
         return id(value) in self._tables or id(value) in self._holders
+
+    def _look_at(self, value: Any, samples: range, depth: int) -> None:
+        if _rows_in(value) == len(samples) and not _lists_code(value):
+            self._tables[id(value)] = value
+            self._listings.append((value, samples.start))
+        elif [each for each in self._members(value, samples) if self._find(*each, depth + 1)]:
+            self._holders.add(id(value))
 
     def _members(self, value: Any, samples: range) -> list[tuple[Any, range]]:
         """Where to look on, each with the samples that a table there would list."""
@@ -131,7 +136,7 @@ def _rows_in(value: Any) -> int | None:
         return int(base.__len__(value))
     is_array = isinstance(value, (np.ndarray, torch.Tensor)) and not isinstance(value, np.memmap)
     if is_array or any(origins.is_from(value, package) for package in _TABLE_PACKAGES):
-        with contextlib.suppress(TypeError, RuntimeError):  # it is a single value
+        with contextlib.suppress(Exception):  # it is a single value, or has none yet
             return len(value)
     return None
 
