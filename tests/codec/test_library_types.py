@@ -1,6 +1,7 @@
 """The types of other libraries come back whole, without pickle."""
 
 import imageio.core
+import numpy as np
 import pandas
 import pyproj
 import pytest
@@ -76,6 +77,24 @@ def test_a_value_comes_back_whole_and_differs_from_another(name):
     assert type(got) is type(make(1)) and dataset.stats().hits == 1
     assert_same(parts_of(got), parts_of(make(1)))
     assert difference(got, make(1)) is None and difference(got, make(2)) is not None
+
+
+class Spaced(np.ndarray):
+    def __array_finalize__(self, source):
+        self.spacing = getattr(source, "spacing", None)
+
+
+@pytest.mark.parametrize("cls", [Spaced, np.matrix])
+def test_a_plain_subclass_of_an_array_keeps_its_class_and_attributes(cls):
+    def make(spacing):
+        array = np.arange(6.0).reshape(2, 3).T.view(cls)
+        array.spacing = spacing
+        return array
+
+    dataset = filled(Made(lambda _: make((0.5, 2)), 1))
+    assert_same(dataset[0], make((0.5, 2)))
+    assert dataset[0].spacing == (0.5, 2) and dataset.stats().hits == 2
+    assert difference(dataset[0], make((0.5, 2))) is None and difference(dataset[0], make((1, 2))) is not None
 
 
 def test_a_frame_of_imageio_keeps_its_metadata():

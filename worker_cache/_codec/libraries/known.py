@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 
 from worker_cache._codec.libraries import (
+    array_subclasses,
     imageio,
     monai,
     pandas,
@@ -24,6 +25,7 @@ _ADAPTERS = (
     torch_geometric.DATA,
     torch_geometric.HETERO_DATA,
     imageio.FRAME,
+    array_subclasses.ARRAY_SUBCLASS,
     pyproj.CRS,
     pandas.TIMESTAMP,
     pandas.TIMEDELTA,
