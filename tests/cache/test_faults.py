@@ -180,6 +180,27 @@ def test_truncation_under_a_running_reader(backend, cache_dir):
     assert isolated(run) == list(range(10, 150))
 
 
+@pytest.mark.parametrize("kept", [0.0, 0.5, 0.95])
+@pytest.mark.parametrize("has_forked", [False, True])
+def test_a_file_that_another_process_has_lengthened_is_cut_between_two_reads(backend, cache_dir, kept, has_forked):
+    def run():
+        dataset = CachedDataset(Images(300, side=32), cache_dir, backend=backend)
+        dataset.warm(0, indices=range(10), progress=False)
+        other = Child(lambda: (wait_until((cache_dir / "go").exists), dataset.warm(0, progress=False).entries))
+        dataset[0]
+        path = next(cache_dir.glob("*/data*"))
+        seen = path.stat().st_size
+        (cache_dir / "go").touch()
+        other.result()
+        if has_forked:
+            isolated(int)
+        os.truncate(path, int(seen + kept * (path.stat().st_size - seen)))
+        with cache_warnings():
+            read_all(dataset, 32)
+
+    isolated(run)
+
+
 def test_damage_to_named_keys(backend, cache_dir):
     def double(name):
         return name * 2

@@ -16,6 +16,7 @@ from support import (
     filled,
     flip,
     isolated,
+    limit_files,
     python,
     read_all,
     snapshot,
@@ -102,6 +103,24 @@ def test_prune_by_age_and_size_spares_what_is_in_use(run, cache_dir):
     assert [path.exists() for path in (used, old, middle, new)] == [True, False, True, True]
     run("prune", cache_dir, "--max-size", "170kB", "-y")
     assert [path.exists() for path in (used, middle, new)] == [True, False, True] and holder.stats().complete
+
+
+def test_prune_spares_caches_that_a_job_has_closed_to_save_descriptors(cache_dir, backend):
+    def prune():
+        command = [sys.executable, "-m", "worker_cache", "prune", cache_dir, "--max-size", "1", "--yes"]
+        subprocess.run(command, capture_output=True, timeout=60)
+        return len(list(cache_dir.glob("Images-*")))
+
+    def job():
+        limit_files(len(os.listdir("/proc/self/fd")) + 100)
+        with cache_warnings():
+            shards = [filled(Images(length), cache_dir, backend=backend) for length in range(1, 61)]
+        assert prune() == 60
+        for shard in shards[:50]:
+            shard.close()
+        assert prune() == 10
+
+    isolated(job)
 
 
 @pytest.mark.parametrize(("answer", "code"), [("y\n", 0), ("n\n", 1), ("", 1)])

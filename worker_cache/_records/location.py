@@ -62,6 +62,8 @@ class Location:
         self.opened: Folder | None = None
         #: What `Guard` has found about that folder. It is kept here so that it does not keep the folder open.
         self.settled: Any = None
+        #: Keeps `prune` away while the folder is closed to save descriptors.
+        self._claim: object = None
         self._wrapping: new_caches.Wrapping | None = None
         self._opened_paths: dict[int, Path] = {}
         #: The dataset's changes as they were last seen, which decide the folder that is shown to the user.
@@ -236,11 +238,16 @@ class Location:
         folder = self.open(self.path_of(variant))
         folder.touch()
         self._opened_paths[variant] = folder.path
-        self.opened, self.settled = folder, None
+        self.opened, self.settled, self._claim = folder, None, None
         return folder
 
     def let_go(self) -> None:
-        self.opened = self.settled = None
+        self.opened = self.settled = self._claim = None
+
+    def save_descriptors(self) -> None:
+        if (folder := self.opened) is not None:
+            self._claim = folders.claim(folder.path)
+            self.opened = self.settled = None
 
     def last_opened(self) -> Folder | None:
         """The folder for reading, without the check that it is still the right one."""
@@ -256,7 +263,7 @@ class Location:
             return folder
         if self.closed:
             raise CacheError(f"This cache of {self.manifest.name} was closed. Wrap it again to go on reading.")
-        self.let_go()
+        self.opened = self.settled = None
         return None if self._waits_for_an_entry and not self.path_of(variant).exists() else self.create(variant)
 
     def create(self, variant: int = 0) -> Folder | None:

@@ -15,7 +15,7 @@ _FEWEST = 4
 
 
 class Holder(Protocol):
-    def let_go(self) -> None:
+    def save_descriptors(self) -> None:
         """Drop the folder. Its files close once no thread is reading it, and the next read opens it again."""
 
 
@@ -41,4 +41,4 @@ def close_down_to(descriptors: int) -> None:
         with registry_lock:
             oldest = _holders.pop(next(iter(_holders), 0), None)
         if oldest is not None:
-            oldest.let_go()
+            oldest.save_descriptors()

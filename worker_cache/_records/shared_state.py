@@ -15,12 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worker_cache._records.disk.recordings import Shard
-from worker_cache._system import messages
+from worker_cache._system import finalizers, messages
 from worker_cache._system.locks import Hold
 from worker_cache._system.shared_blocks import BlockAddress, SharedBlock
 
 _states: weakref.WeakValueDictionary[BlockAddress, SharedState] = weakref.WeakValueDictionary()
-_tallies: weakref.WeakSet[Tally] = weakref.WeakSet()
+_tallies: finalizers.WeakSet[Tally] = finalizers.WeakSet()
 _relaying_pid = 0
 
 
@@ -76,8 +76,9 @@ class Facts:
     seeds_from_index: bool = False
     slowest_decode: float = 0.0
 
-    #: Whether a batch of decodes gives what single ones do. None until one has been compared.
-    batches_agree: bool | None = None
+    #: The samples of batches that have matched single decodes, and whether batches are no longer decoded.
+    batch_matches: int = 0
+    are_batches_refused: bool = False
     #: Whether `warm(0)` has run a batched decoder here, such as a model on a GPU, which no worker must call.
     is_checked_in_main_process: bool = False
 
@@ -124,7 +125,7 @@ class SharedState:
 
     def counts(self) -> tuple[int, int]:
         """The run's hits and misses."""
-        for tally in list(_tallies):
+        for tally in _tallies.values():
             tally.hand_in()
         return self._block.counts()
 
@@ -180,7 +181,7 @@ class Tally:
     def __init__(self, states: list[SharedState]) -> None:
         self._hits = np.zeros(len(states), np.int64)
         self.hand_in = functools.partial(_hand_in, states, self._hits, os.getpid())
-        weakref.finalize(self, self.hand_in).atexit = False
+        finalizers.keep_as_long_as(self, finalizers.finalizer(self.hand_in))
         _tallies.add(self)
 
     def add(self, numbers: NDArray[np.int64]) -> None:

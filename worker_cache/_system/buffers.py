@@ -3,38 +3,39 @@
 from __future__ import annotations
 
 import collections
-import weakref
+import functools
 
 import numpy as np
 from numpy.typing import NDArray
+
+from worker_cache._system.finalizers import Finalized
 
 #: The allocator reuses smaller blocks by itself.
 _SMALLEST = 1 << 20
 _ALIGNMENT = 64
 
 
-class _Lease:
+class _Lease(Finalized):
     """The owner of an array's memory, as NumPy sees it. Every view and tensor of that array keeps it alive."""
 
-    def __init__(self, block: NDArray[np.uint8], size: int) -> None:
-        self._block = block
+    def __init__(self, block: NDArray[np.uint8], size: int, idle: collections.deque[NDArray[np.uint8]]) -> None:
+        super().__init__(functools.partial(idle.append, block))
         start = block.ctypes.data + -block.ctypes.data % _ALIGNMENT
         self.__array_interface__ = {"data": (start, False), "shape": (size,), "typestr": "|u1", "version": 3}
 
 
-class BufferPool:
+class BufferPool(Finalized):
     """A block is used again only when nothing refers to it any more. Any thread may take one, or drop one."""
 
     def __init__(self, most_idle: int) -> None:
         self._idle: collections.deque[NDArray[np.uint8]] = collections.deque(maxlen=most_idle)
+        super().__init__(self._idle.clear)
 
     def take(self, size: int) -> NDArray[np.uint8]:
         if size < _SMALLEST:
             return np.empty(size, np.uint8)
         block = self._idle_block(size + _ALIGNMENT)
-        lease = _Lease(block, size)
-        weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False
-        return np.asarray(lease)
+        return np.asarray(_Lease(block, size, self._idle))
 
     def _idle_block(self, size: int) -> NDArray[np.uint8]:
         for _ in range(len(self._idle)):
@@ -47,8 +48,3 @@ class BufferPool:
                 return block
             self._idle.appendleft(block)
         return np.empty(size, np.uint8)
-
-
-def _give_back(pool: weakref.ref[BufferPool], block: NDArray[np.uint8]) -> None:
-    if (alive := pool()) is not None:
-        alive._idle.append(block)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import time
-import weakref
 from collections.abc import Hashable
 from pathlib import Path
 from stat import S_ISFIFO
 
+from worker_cache._system.finalizers import Finalized
 from worker_cache._system.lazy import lazy
 
 Buffer = bytes | bytearray | memoryview
@@ -18,12 +19,12 @@ Buffer = bytes | bytearray | memoryview
 SHORTEST_TICK_NS = 2 * 10**7
 
 
-class File:
+class File(Finalized):
     """An open file that closes with its last reference, so no thread can use a number that was handed out again."""
 
     def __init__(self, fd: int) -> None:
+        super().__init__(functools.partial(os.close, fd))
         self.fd = fd
-        weakref.finalize(self, os.close, fd).atexit = False
 
     @classmethod
     def open(cls, path: Path | str, *, writable: bool, create: bool = True) -> File:

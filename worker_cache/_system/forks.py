@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import os
 import threading
 import time
-import weakref
+from collections.abc import Callable
 from typing import Any
+
+from worker_cache._system.finalizers import WeakSet
 
 #: Guards this process's tables of open files. It is held across a fork, so a child never sees one half updated.
 registry_lock = threading.RLock()
 
-_members: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+_members: WeakSet[ForkAware] = WeakSet()
 _PATIENCE = 0.02
 
 
 class _Forking(threading.local):
-    """What a thread holds while it forks."""
-
-    def __init__(self) -> None:
-        self.locks: list[Any] = []
-        self.members: list[ForkAware] = []
+    #: Releases the locks that this thread has taken for a fork. It runs no Python code, so no Ctrl-C can stop it.
+    release: Callable[[], object] = int
 
 
 _forking = _Forking()
+_release = functools.partial(operator.methodcaller("release"), _forking)
 
 
 class ForkAware:
@@ -46,35 +48,34 @@ class ForkAware:
 @functools.cache
 def _install_hooks() -> None:
     # On first use, because importing the package must change nothing.
-    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume_child)
+    os.register_at_fork(before=_pause, after_in_parent=_release, after_in_child=_resume_child)
 
 
 def _pause() -> None:
     # Another thread may hold one of the locks and wait for a second. So wait only briefly, then give them all back.
     while not _take_all_locks():
+        _release()
         time.sleep(_PATIENCE)
-    for member in _forking.members:
+    for member in _members.values():
         member.before_fork()
 
 
 def _take_all_locks() -> bool:
-    registry_lock.acquire()
-    _forking.locks, _forking.members = [registry_lock], list(_members)
-    for member in _forking.members:
-        if not member.mutex.acquire(timeout=_PATIENCE):
-            _resume()
-            return False
-        _forking.locks.append(member.mutex)
-    return True
+    taken: list[Any] = []
+    _forking.release = functools.partial(any, map(operator.methodcaller("release"), taken))
 
+    def take(locks: list[Any]) -> bool:
+        count = len(taken)
+        # Each lock is taken and noted in one native call, which an interrupt cannot fall into.
+        taken.extend(itertools.takewhile(operator.methodcaller("acquire", timeout=_PATIENCE), locks))
+        return len(taken) == count + len(locks)
 
-def _resume() -> None:
-    _forking.members = []
-    while _forking.locks:
-        _forking.locks.pop().release()
+    return take([registry_lock]) and take([member.mutex for member in _members.values()])
 
 
 def _resume_child() -> None:
-    for member in _forking.members:
-        member.after_fork()
-    _resume()
+    try:
+        for member in _members.values():
+            member.after_fork()
+    finally:
+        _release()

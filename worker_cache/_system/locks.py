@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from worker_cache._system import processes
 from worker_cache._system.files import File
+from worker_cache._system.finalizers import WeakValues
 from worker_cache._system.forks import ForkAware, registry_lock
 
 if sys.platform != "win32":
@@ -27,7 +28,7 @@ BRIEFLY = 5.0
 _FLOCK = struct.Struct("hhqqi4x")
 _BUSY = (errno.EACCES, errno.EAGAIN)
 _IN_USE = 0
-_open: weakref.WeakValueDictionary[tuple[int, int], Locks] = weakref.WeakValueDictionary()
+_open: WeakValues[tuple[int, int], Locks] = WeakValues()
 
 
 class Hold:
@@ -64,15 +65,16 @@ class Locks(ForkAware):
         super().__init__()
         self.file = file
         self._held: dict[int, _Holder] = {}
-        self._users = 0
+        self._is_marked = False
 
     @classmethod
     def at(cls, path: Path, *, create: bool = True) -> Locks:
         # Closing any descriptor of a file drops all of the process's locks on it, so there must be only one.
         with registry_lock:
-            with contextlib.suppress(FileNotFoundError, KeyError):
+            with contextlib.suppress(FileNotFoundError):
                 stat = path.lstat()
-                return _open[stat.st_dev, stat.st_ino]
+                if (locks := _open.get((stat.st_dev, stat.st_ino))) is not None:
+                    return locks
             locks = cls(File.open(path, writable=True, create=create))
             stat = locks.file.stat()
             _open[stat.st_dev, stat.st_ino] = locks
@@ -129,21 +131,14 @@ class Locks(ForkAware):
             return pid is not None and processes.is_stopped(pid)
         return False
 
-    def enter(self) -> None:
-        """Mark the file as in use, until the matching `leave` or the end of this process."""
-        with self.mutex:
-            self._users += 1
-            self._try(fcntl.LOCK_SH, _IN_USE)
-
-    def leave(self) -> None:
-        with self.mutex:
-            self._users -= 1
-            if not self._users:
-                self._try(fcntl.LOCK_UN, _IN_USE)
+    def mark_as_in_use(self) -> None:
+        """The mark lasts until this object is dropped, or this process ends."""
+        self._is_marked = True
+        self._try(fcntl.LOCK_SH, _IN_USE)
 
     def in_use(self) -> bool:
         """Raises OSError where the file system has no locks."""
-        return self._users > 0 or _holding_process(self.file, _IN_USE) is not None
+        return self._is_marked or _holding_process(self.file, _IN_USE) is not None
 
 
 def _holding_process(file: File, number: int) -> int | None:

@@ -4,43 +4,41 @@ from __future__ import annotations
 
 import functools
 import mmap
-import operator
-import os
 import types
-from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from worker_cache._system import libc
 from worker_cache._system.files import File
+from worker_cache._system.finalizers import Finalized
+from worker_cache._system.forks import ForkAware
 
 _PUNCH_HOLE, _MAP_FIXED = 3, 0x10
 
 
-class _Mapping:
+class _Mapping(Finalized):
     """Owns mapped memory, which NumPy keeps alive for as long as an array views it."""
 
-    # An attribute, and no method: a Ctrl-C that strikes in Python code of a finalizer is dropped.
-    __del__ = property(operator.attrgetter("_unmap"))
-
-    def __init__(self, address: int, size: int, only_in: int | None, *, read_only: bool = False) -> None:
-        unmap = functools.partial(libc.function("munmap"), address, size)
-        self._unmap = unmap if only_in is None else functools.partial(_only_in, only_in, os.getpid, unmap)
+    def __init__(self, address: int, size: int, *, read_only: bool = False) -> None:
+        super().__init__(functools.partial(libc.function("munmap"), address, size))
         self.__array_interface__ = {"data": (address, read_only), "shape": (size,), "typestr": "|u1"}
 
 
-def _only_in(pid: int, getpid: Callable[[], int], action: Callable[[], object]) -> None:
-    if getpid() == pid:
-        action()
+class _UninheritedMapping(_Mapping, ForkAware):
+    def __init__(self, address: int, size: int) -> None:
+        _Mapping.__init__(self, address, size)
+        ForkAware.__init__(self)
+
+    def after_fork(self) -> None:
+        self.finalize = int  # the child may put something else at this address
 
 
-def map_shared(file: File, size: int) -> NDArray[np.uint8]:
+def map_shared(file: File, size: int, *, writable: bool = True) -> NDArray[np.uint8]:
     """The file's bytes, until the last view is dropped. A forked child does not get them, and must not touch them."""
-    address = libc.call(
-        "mmap", None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_POPULATE, file.fd, 0
-    )
-    mapping = _Mapping(address, size, only_in=os.getpid())
+    access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    address = libc.call("mmap", None, size, access, mmap.MAP_SHARED | mmap.MAP_POPULATE, file.fd, 0)
+    mapping = _UninheritedMapping(address, size)
     libc.call("madvise", address, size, mmap.MADV_DONTFORK)
     return np.asarray(mapping)
 
@@ -54,12 +52,12 @@ def make_private(file: File, memory: NDArray[np.uint8]) -> None:
 def map_inherited(file: File, offset: int, size: int) -> NDArray[np.uint8]:
     """A range of the file that forked children share too. A page takes memory only once it is touched."""
     address = libc.call("mmap", None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, file.fd, offset)
-    return np.asarray(_Mapping(address, size, only_in=None))
+    return np.asarray(_Mapping(address, size))
 
 
 def map_for_reading(file: File, size: int) -> NDArray[np.uint8]:
     address = libc.call("mmap", None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fd, 0)
-    mapping = _Mapping(address, size, only_in=None, read_only=True)
+    mapping = _Mapping(address, size, read_only=True)
     # Otherwise each fault on a cold file also reads its neighbours, which a shuffled epoch does not want.
     libc.call("madvise", address, size, mmap.MADV_RANDOM)
     return np.asarray(mapping)
@@ -70,7 +68,7 @@ def map_private(file: File, offset: int, size: int) -> NDArray[np.uint8]:
     skipped = offset % mmap.PAGESIZE
     access = mmap.PROT_READ | mmap.PROT_WRITE
     address = libc.call("mmap", None, skipped + size, access, mmap.MAP_PRIVATE, file.fd, offset - skipped)
-    return np.asarray(_Mapping(address, skipped + size, only_in=None))[skipped:]
+    return np.asarray(_Mapping(address, skipped + size))[skipped:]
 
 
 def free_range(file: File, offset: int, size: int) -> None:

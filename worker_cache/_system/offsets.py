@@ -10,10 +10,10 @@ import contextlib
 import os
 import stat
 import sys
-import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from worker_cache._system.finalizers import WeakSet
 from worker_cache._system.forks import ForkAware, registry_lock
 
 if sys.platform != "win32":
@@ -76,12 +76,12 @@ class SeparateOffsets(ForkAware):
             offset.separate()
 
 
-_active: weakref.WeakSet[SeparateOffsets] = weakref.WeakSet()
+_active: WeakSet[SeparateOffsets] = WeakSet()
 
 
 def separate_offsets() -> SeparateOffsets:
     """Keep the result for as long as forked children may read what is open here."""
     with registry_lock:
-        guard = next(iter(_active), None) or SeparateOffsets()
+        guard = next(iter(_active.values()), None) or SeparateOffsets()
         _active.add(guard)
         return guard

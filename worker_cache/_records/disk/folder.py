@@ -7,7 +7,6 @@ import dataclasses
 import os
 import re
 import time
-import weakref
 from pathlib import Path
 
 from worker_cache._errors import CacheError, DamageError
@@ -15,7 +14,8 @@ from worker_cache._records.disk import manifest as manifests
 from worker_cache._records.disk.manifest import Manifest
 from worker_cache._records.stores import lmdb_store, mmap_store
 from worker_cache._records.stores.protocol import Key, Store
-from worker_cache._system import files, processes
+from worker_cache._system import files, leases, processes
+from worker_cache._system.finalizers import WeakValues
 from worker_cache._system.forks import registry_lock
 from worker_cache._system.locks import Locks, locked_folder, may_be_in_use
 
@@ -28,7 +28,7 @@ _RECORDING_NAME = re.compile(r"rank\d+of\d+-worker\d+of\d+")
 # Data first, which tells readers to let go. The manifest last, so that a half-deleted cache is still known as ours.
 _OUR_FILES = (*reversed(mmap_store.FILES), *lmdb_store.FILES, manifests.DRAFT, LOCK_FILE, manifests.NAME)
 
-_open: weakref.WeakValueDictionary[tuple[Path, bool], Folder] = weakref.WeakValueDictionary()
+_open: WeakValues[tuple[str, bool], Folder] = WeakValues()
 
 
 class Folder:
@@ -45,20 +45,19 @@ class Folder:
         self.store = self._open_store(wanted.backend, checked_inode)
         self.generation = (self.manifest.created, self.store.inode())
         if self.locks is not None:
-            self.locks.enter()
-            weakref.finalize(self, self.locks.leave).atexit = False
+            self.locks.mark_as_in_use()
 
     @classmethod
     def open(cls, path: Path, wanted: Manifest, *, read_only: bool = False, checked_inode: int = 0) -> Folder:
         """Open the cache at `path`, and create what it lacks. All users in a process share one object."""
         with registry_lock:
-            folder = _open.get((path, read_only))
+            folder = _open.get((str(path), read_only))
             if folder is not None:
                 if folder.store.alive():
                     return folder
                 folder.store.close()
             folder = cls(path, wanted, True, checked_inode) if read_only else cls._create(path, wanted, checked_inode)
-            _open[path, read_only] = folder
+            _open[str(path), read_only] = folder
             return folder
 
     @classmethod
@@ -167,7 +166,15 @@ def last_used(path: Path) -> float:
 
 
 def in_use(path: Path) -> bool:
-    return may_be_in_use(path / LOCK_FILE)
+    return may_be_in_use(path / LOCK_FILE) or bool(leases.is_claimed(path / manifests.NAME))
+
+
+def claim(path: Path) -> leases.Claim | None:
+    """Shows that a cache is in use while none of its files is open."""
+    try:
+        return leases.Claim(path / manifests.NAME)
+    except OSError:  # it has been cleared
+        return None
 
 
 def remove(path: Path) -> None:

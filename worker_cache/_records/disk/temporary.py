@@ -55,6 +55,7 @@ class Lease:
             for leftover in leftovers(path.parent):
                 _remove(leftover)
             make_private(path)
+            (path / _LEASE).touch(0o600)
             claim = leases.Claim(path / _LEASE)
         self.name = path.name
         self.release = weakref.finalize(self, _release, path, claim, os.getpid())

@@ -10,7 +10,6 @@ import math
 import mmap
 import os
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,6 +23,7 @@ from worker_cache._records.stores import lmdb_pages
 from worker_cache._records.stores.protocol import NAMED_KEYS, WRITE_LOCK, Extent, Key, blank, without_lists
 from worker_cache._system import space
 from worker_cache._system.files import Buffer, File, disk_usage
+from worker_cache._system.finalizers import WeakValues
 from worker_cache._system.forks import ForkAware
 from worker_cache._system.locks import Locks
 
@@ -41,10 +41,13 @@ _EQUAL_PROCESS_IDS = (
     'Use backend="mmap", or let the containers share their process ids, as with --pid=host'
 )
 
+#: It is made only once, because NumPy drops a Ctrl-C that strikes while it does so.
+_STORED_KEY = np.dtype([("key", ">u8", 2), ("revision", ">u4")])
+
 T = TypeVar("T")
 
 #: py-lmdb allows a process one handle on a folder, which a writable and a read-only store have to take in turns.
-_connected: weakref.WeakValueDictionary[Path, LmdbStore] = weakref.WeakValueDictionary()
+_connected: WeakValues[str, LmdbStore] = WeakValues()
 
 
 def _prefix(key: Key) -> bytes:
@@ -125,11 +128,11 @@ class LmdbStore(ForkAware):
     def _connect(self) -> None:
         if self._closed or not self.alive():
             raise FileNotFoundError(errno.ENOENT, "the store was cleared")
-        other = _connected.get(self._folder)
+        other = _connected.get(self.data_path)
         if other is not None and other.mutex.acquire(timeout=1):
             other._disconnect()
             other.mutex.release()
-        _connected[self._folder] = self
+        _connected[self.data_path] = self
         self._page_size = _retried(lambda: lmdb_pages.read_meta(self.data)).page_size
         if self._locks is not None:
             # LMDB maps this file and leaves it sparse.
@@ -182,7 +185,7 @@ class LmdbStore(ForkAware):
 
     def _notice_changes(self) -> None:
         before, self._seen = self._seen, self.data.stat()
-        if self._seen.st_size < before.st_size:
+        if self._env is not None and self._is_cut_short():
             raise DamageError("the LMDB file has been cut short")
         if not self._locking and self._seen.st_mtime_ns != before.st_mtime_ns:
             # Someone is writing after all, and will reuse the pages of a reader that it cannot see.
@@ -190,6 +193,13 @@ class LmdbStore(ForkAware):
             self._locking = os.access(self._folder / "lock.mdb", os.W_OK)
             if not self._locking:
                 raise BlockingIOError("another process is writing to this read-only cache")
+
+    def _is_cut_short(self) -> bool:
+        """The file may have grown since this process last saw it, so only its meta pages can tell."""
+        size, meta_size = self._seen.st_size, 2 * self._page_size
+        needed = meta_size if size < meta_size else (self._env.info()["last_pgno"] + 1) * self._page_size
+        # A writer may have just added pages.
+        return bool(size < needed and self.data.size() < needed)
 
     def _retrying(self, action: Callable[[Any], T], write: bool) -> T:
         for _ in range(32):
@@ -259,7 +269,7 @@ class LmdbStore(ForkAware):
             raw, keys = bytearray(), cursor.iternext(values=False)
             while some := b"".join(itertools.islice(keys, 256)):
                 raw += some
-            rows = np.frombuffer(raw, [("key", ">u8", 2), ("revision", ">u4")])
+            rows = np.frombuffer(raw, _STORED_KEY)
             keep = np.ones(len(rows), bool)
             keep[1:] = (rows["key"][1:] != rows["key"][:-1]).any(axis=1)
             for row in np.flatnonzero(keep & (rows["revision"] != 2**32 - 1)):

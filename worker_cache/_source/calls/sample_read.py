@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import enum
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +18,7 @@ from worker_cache._records.stores.protocol import MAX_RECORD, Key
 from worker_cache._reflection.hooks import unanswered
 from worker_cache._source.calls.encoded import Declined
 from worker_cache._source.calls.figures import Figures, Site
+from worker_cache._system.finalizers import WeakSet
 from worker_cache._system.lazy import lazy
 from worker_cache._validity.source import Source
 
@@ -99,9 +99,9 @@ class SampleRead:
         self._answered: tuple[Site, int, bool] | None = None
 
     @lazy
-    def opened(self) -> weakref.WeakValueDictionary[int, Any]:
-        """By their ids, the handles opened during this read. Dropping one must still close it."""
-        return weakref.WeakValueDictionary()
+    def opened(self) -> WeakSet[Any]:
+        """The handles opened during this read. Dropping one must still close it."""
+        return WeakSet()
 
     def handle(self, serve: Callable[[], Any], call: Callable[[], Any]) -> Any:
         """What `serve` gives by way of `answer`, or else what the library's own `call` does."""

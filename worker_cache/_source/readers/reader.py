@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import msgpack
@@ -20,6 +20,7 @@ from worker_cache._reflection.hooks import Call
 from worker_cache._source.calls.encoded import Declined, Encoded
 from worker_cache._source.calls.sample_read import SampleRead, Work, WorkSource
 from worker_cache._system import files
+from worker_cache._system.finalizers import WeakSet
 from worker_cache._system.lazy import lazy
 from worker_cache._validity.change.watch import Watch
 from worker_cache._validity.files import listening
@@ -66,7 +67,7 @@ class Decoding:
         self._read, self.call, self._source = read, call, source
 
     @property
-    def opened(self) -> MutableMapping[int, Any]:
+    def opened(self) -> WeakSet[Any]:
         return self._read.opened
 
     def arguments(self, /, **defaults: Any) -> tuple[Any, ...]:

@@ -63,7 +63,7 @@ def _read(decoding: Decoding) -> Any:
 
 def _open(decoding: Decoding) -> Any:
     sound = decoding.call.args[0]
-    decoding.opened[id(sound)] = sound
+    decoding.opened.add(sound)
     raise Declined
 
 
@@ -76,7 +76,7 @@ def _read_from_open_file(decoding: Decoding) -> Any:
         raise Declined
     is_buffer = type(sound.name) is io.BytesIO
     # libsndfile hides its descriptor, and the name of a file that was opened earlier may lead to another by now.
-    if not is_buffer and id(sound) not in decoding.opened:
+    if not is_buffer and decoding.opened.get(id(sound)) is None:
         raise Declined
     encoded = Encoded.in_stream(sound.name) if is_buffer else Encoded.at(sound.name)
     header = _Flac.of(encoded)
