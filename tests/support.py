@@ -283,6 +283,17 @@ def python(folder, source, *args, name="script.py", launcher=(), inside=(), chec
     return done
 
 
+def stand_in_gpu(monkeypatch, pin):
+    """Loaders find an accelerator, and pinning a tensor only calls `pin` with it."""
+    for owner in (torch.accelerator, torch.cuda):
+        monkeypatch.setattr(owner, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", identity)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_device", identity)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *_: (pin(self), self)[1])
+
+
 def limit_files(soft, hard=None):
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard or soft))
 

@@ -27,6 +27,7 @@ from support import (
     image,
     random_state,
     seed_all,
+    stand_in_gpu,
     wait_until,
 )
 from torch.utils.data import Subset, WeightedRandomSampler, default_collate, get_worker_info
@@ -300,14 +301,7 @@ def test_ragged_samples_and_bad_indices_fail_as_in_torch(workers):
 def test_pin_memory_reaches_every_tensor(monkeypatch, workers, transform):
     cached = filled(Images(40, side=128), transform=transform)
     if not torch.cuda.is_available():
-        # With no GPU, stand in for the accelerator and for pinning itself.
-        for owner in (torch.accelerator, torch.cuda):
-            monkeypatch.setattr(owner, "is_available", lambda: True)
-        monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-        monkeypatch.setattr(torch.accelerator, "set_device_index", identity)
-        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-        monkeypatch.setattr(torch.cuda, "set_device", identity)
-        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *_: setattr(self, "pinned", pinner()) or self)
+        stand_in_gpu(monkeypatch, lambda tensor: setattr(tensor, "pinned", pinner()))
         monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: hasattr(self, "pinned"))
     batches = list(DataLoader(cached, batch_size=4, num_workers=workers, pin_memory=True))
     assert all(field.is_pinned() for batch in batches for field in batch)

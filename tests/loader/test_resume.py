@@ -24,7 +24,7 @@ from torch.utils.data import (
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchvision.transforms import v2
 
-from worker_cache import CachedIterableDataset, DataLoader, NodeLocalSampler
+from worker_cache import CachedDataset, CachedIterableDataset, DataLoader, NodeLocalSampler
 
 LENGTH = 22
 
@@ -64,6 +64,9 @@ SAMPLERS = {
     "node local": lambda: {"sampler": NodeLocalSampler(range(LENGTH))},
     "lazy": lambda: {"sampler": Lazy()},
     "own generator": lambda: {"sampler": Shuffler("own")},
+    "python's generator": lambda: {"sampler": Shuffler("python")},
+    "counts its epochs": lambda: {"sampler": Shuffler("epoch")},
+    "list": lambda: {"sampler": list(range(LENGTH))[::-1]},
 }
 
 
@@ -83,11 +86,11 @@ def endless(loader, epoch):
         yield from loader
 
 
-def broken_run(make_loaders, stops, total):
+def broken_run(make_loaders, stops, total, *, same_seed=False):
     """The first `total` batches, with a new loader in a newly seeded program after each of the stops."""
     batches, state = [], None
     for number, (make, stop) in enumerate(zip(make_loaders, [*stops, total], strict=False)):
-        seed_all(number * 99)
+        seed_all(0 if same_seed else number * 99)
         loader = make()
         if state is not None:
             loader.load_state_dict(state)
@@ -114,15 +117,55 @@ def test_any_breaks_and_worker_counts_give_the_unbroken_run(sampler, route, stop
         assert_same(broken_run(map(maker, workers), stops, 15), broken_run([maker(workers[0])], [], 15))
 
 
-@pytest.mark.parametrize("stop", [0, 2, 6, 9])
-@pytest.mark.parametrize("transform", [identity, v2.RandomCrop(8, padding=3)])
-def test_persistent_workers_resume_too(stop, transform):
-    dataset = filled(Images(LENGTH), transform=transform, fuse=True)
+def with_draws(sample):
+    return *sample, torch.randint(1 << 50, ()), np.random.randint(1 << 50), random.getrandbits(50)
+
+
+def half_filled(source, **options):
+    dataset = CachedDataset(source, max_size=LENGTH // 2 * 3 * source.side**2, **options)
+    with cache_warnings():
+        dataset.warm(0, progress=False)
+    return dataset
+
+
+CROP = v2.RandomCrop(8, padding=3)
+ROUTES = {
+    "gather": lambda: filled(Images(LENGTH)),
+    "fused": lambda: filled(Images(LENGTH), transform=CROP, fuse=True),
+    "fused, half stored": lambda: half_filled(Images(LENGTH, side=64), transform=CROP, fuse=True),
+    "draws in a transform": lambda: filled(Images(LENGTH), transform=with_draws),
+    "draws, live": lambda: CachedDataset(Made(lambda index: with_draws((0, int(index))), LENGTH)),
+    "draws, uncached": lambda: Made(lambda index: with_draws((0, int(index))), LENGTH),
+}
+
+
+@examples(240)
+@given(
+    st.sampled_from(sorted(SAMPLERS)),
+    st.sampled_from(sorted(ROUTES)),
+    st.lists(st.integers(0, 14), min_size=1, max_size=3).map(sorted),
+    st.sampled_from([(0, False), (1, False), (2, False), (1, True), (2, True)]),
+    st.booleans(),
+)
+def test_a_resumed_run_has_the_same_order_and_fused_batches_and_no_draw_twice(
+    sampler, route, stops, workers, same_seed
+):
+    dataset = ROUTES[route]()
 
     def make():
-        return DataLoader(dataset, 4, shuffle=True, num_workers=1, persistent_workers=True)
+        return DataLoader(dataset, 4, num_workers=workers[0], persistent_workers=workers[1], **SAMPLERS[sampler]())
 
-    assert_same(broken_run([make, make], [stop], 14), broken_run([make], [], 14))
+    with cache_warnings() as warned:
+        got, want = broken_run([make] * 4, stops, 20, same_seed=same_seed), broken_run([make], [], 20)
+    # With no workers, random steps take turns with this sampler, so its earlier draws cannot be made again.
+    assert "sampler" not in str(warned) or (sampler, route[:5], workers[0]) == ("lazy", "draws", 0)
+    if route.startswith("draws"):
+        assert_same([batch[1] for batch in got], [batch[1] for batch in want])
+        for generator in (2, 3, 4):
+            draws = torch.cat([batch[generator] for batch in got]).tolist()
+            assert len(set(draws)) == len(draws)
+    else:
+        assert_same(got, want)
 
 
 @pytest.mark.parametrize("kind", ["python", "epoch"])

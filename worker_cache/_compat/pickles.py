@@ -21,6 +21,11 @@ _DROPPED = (
     *("_cache.site", "_cache.manifest", "_cache.watch"),  # release 0.1.0
     *("_cache.location", "_identity.watch", "_datasets.splitting"),  # release 0.2.0
 )
+#: What a loader's state from release 0.2.0 lacks.
+LATER_BOOKMARK_FIELDS = {
+    "saved_sampler_epochs": [],
+    **dict.fromkeys(("is_inline", "is_persistent", "keeps_seeds", "is_borrowed"), False),
+}
 
 
 class _Dropped:

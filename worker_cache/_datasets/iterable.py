@@ -281,6 +281,9 @@ class CachedIterableDataset(Wrapper, IterableDataset[T_co]):
         endings = [reading.ending_of(self._cache, shard) for shard in shards]
         return [ending.samples for ending in endings if ending] if recordings.common_pass_id(endings) else None
 
+    def __caches__(self) -> list[Cache]:
+        return [self._cache]
+
     def __counts__(self) -> tuple[int, int]:
         return self._cache.counts()
 

@@ -28,6 +28,8 @@ class WorkerSetup:
     count: int
     worker_init_fn: Callable[[int], None] | None = None
     multiprocessing_context: Any = None
+    #: As a loader takes it.
+    timeout: float = 0
 
     @classmethod
     def checked(cls, count: int | None, worker_init_fn: Callable[[int], None] | None, context: Any) -> WorkerSetup:
@@ -109,6 +111,7 @@ class JobPool:
             num_workers=setup.count,
             worker_init_fn=setup.worker_init_fn,
             multiprocessing_context=setup.multiprocessing_context,
+            timeout=setup.timeout,
             generator=torch.Generator().manual_seed(torch.initial_seed()),
             persistent_workers=True,
             in_order=False,

@@ -97,6 +97,9 @@ class _UncachedStream(Uncached):
     def __live_calls__(self) -> None:
         return None
 
+    def __caches__(self) -> list[Any]:
+        return []
+
     def __counts__(self) -> tuple[int, int]:
         return 0, 0
 

@@ -44,7 +44,7 @@ class Approvals:
         """Have one worker make the checks, if the first batch is stored. Returns whether it has."""
         if not _is_stored(loader, caches, first_batch):
             return False
-        setup = WorkerSetup(loader.num_workers, loader.worker_init_fn, loader.multiprocessing_context)
+        setup = WorkerSetup(loader.num_workers, loader.worker_init_fn, loader.multiprocessing_context, loader.timeout)
         try:
             approvals = run_one(caches, setup, functools.partial(_approvals, first_batch))
         except Warning:

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from worker_cache._batching import seeds
+from worker_cache._compat.pickles import LATER_BOOKMARK_FIELDS
 from worker_cache._loader.draws import States, samplers_of
 from worker_cache._loader.epochs import counters_of, numbers
 from worker_cache._torch.datasets import length_of
@@ -19,6 +20,8 @@ _VERSION_KEY, _VERSION = "worker_cache", 1
 _SAVED_AS = {"generator_states": "moments"}
 #: An epoch's order may be drawn at any of three stages: in `iter(loader)`, in `iter(sampler)`, or for the first batch.
 EPOCH, START, FIRST_DRAW = "epoch", "start", "first draw"
+#: The generators as they were when the state was saved.
+SAVED = "saved"
 
 
 @dataclasses.dataclass
@@ -45,10 +48,41 @@ class Bookmark:
     epoch_seed: int | None = None
     #: For a cached stream, the number of workers and their cursor.
     stream: dict[str, Any] | None = None
+    #: The samplers' epoch numbers when this was saved.
+    saved_sampler_epochs: list[int] = dataclasses.field(default_factory=list)
+    #: Whether the loader had no workers, so that its random steps drew from the program's generators.
+    is_inline: bool = False
+    is_persistent: bool = False
+    #: Whether persistent workers have their seeds from an earlier epoch, so that this one draws none.
+    keeps_seeds: bool = False
+    #: Whether another rank has saved it.
+    is_borrowed: bool = False
 
     @classmethod
     def at_the_start(cls, loader: DataLoader[Any]) -> Bookmark:
-        return cls(sizes_of(loader), seeds.rank(), sampler_epochs=numbers(counters_of(loader)))
+        return cls(
+            sizes_of(loader),
+            seeds.rank(),
+            sampler_epochs=numbers(counters_of(loader)),
+            is_inline=not loader.num_workers,
+            is_persistent=bool(loader.persistent_workers and loader.num_workers),
+        )
+
+    def at_the_next_epoch(self, *, is_distributed: bool) -> Bookmark:
+        """Where the loader would be if its epoch ended here."""
+        saved = self.generator_states.get(SAVED, {})
+        return dataclasses.replace(
+            self,
+            position=0,
+            follows_an_epoch=True,
+            # torch starts the sampler twice for new workers, and only once for those that go on.
+            generator_states={EPOCH: saved, START: saved if self.is_persistent else {}},
+            sampler_epochs=self.saved_sampler_epochs,
+            last_batch="",
+            epochs=self.epochs + 1 if self.is_persistent or is_distributed else 0,
+            epoch_seed=None,
+            keeps_seeds=self.is_persistent,
+        )
 
     def as_dict(self) -> dict[str, Any]:
         fields = {_SAVED_AS.get(name, name): value for name, value in dataclasses.asdict(self).items()}
@@ -60,6 +94,7 @@ class Bookmark:
             raise ValueError("this is not the state of a worker_cache.DataLoader. Pass what its state_dict() returned.")
         if state[_VERSION_KEY] != _VERSION:
             raise ValueError("this loader state was saved by a later worker_cache. Upgrade worker-cache.")
+        state = {**LATER_BOOKMARK_FIELDS, **state}
         try:
             return cls(*(copy.deepcopy(state[_SAVED_AS.get(each.name, each.name)]) for each in dataclasses.fields(cls)))
         except KeyError as error:

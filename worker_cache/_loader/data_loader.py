@@ -11,7 +11,7 @@ from worker_cache._datasets.iterable import CachedIterableDataset
 from worker_cache._loader import epochs, resuming
 from worker_cache._loader.iterator import BatchIterator, History, new_meter
 from worker_cache._loader.stats import LoaderStats
-from worker_cache._system import processes, support
+from worker_cache._system import support
 from worker_cache._system.allocator import expect_large_blocks
 from worker_cache._torch import loaders, probes
 from worker_cache._transport.collate import ArenaCollate
@@ -32,13 +32,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             val = ArenaCollate.around(val)
         super().__setattr__(attr, val)
 
-    def __iter__(self) -> BatchIterator:  # type: ignore[override]
+    def __iter__(self) -> BatchIterator:
         expect_large_blocks()
         persists = self.persistent_workers and self.num_workers > 0
         iterator: BatchIterator | None = loaders.kept_iterator(self) if persists else None
         if iterator is None:
             iterator = BatchIterator(self, _history_of(self))
         iterator.begin_epoch()
+        loaders.pass_on_length(self, iterator.torchs_iterator())
         if persists:
             loaders.keep_iterator(self, iterator)
         return iterator
@@ -55,13 +56,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def stats(self) -> LoaderStats:
         """The current or last epoch: its route, and how long the loop waited. Print it for advice."""
-        caches = caches_of(self.dataset)
-        meter = _history_of(self).meter or new_meter(self, caches)
+        history, caches = _history_of(self), caches_of(self.dataset)
+        meter = history.meter or new_meter(self, caches)
         if isinstance(self.dataset, CachedIterableDataset):
-            calls = self.dataset.__live_calls__()
+            calls, used = self.dataset.__live_calls__(), self.dataset.__caches__()
         else:
-            calls = next((view.live.calls for view in (caches.views if caches else ()) if view.live), None)
-        return meter.stats(self.num_workers, processes.usable_cpus(), calls)
+            views = caches.views if caches else []
+            calls, used = next((view.live.calls for view in views if view.live), None), [view.cache for view in views]
+        return meter.stats(self, used, calls, () if history.order is None else history.order.latest)
 
 
 def _history_of(loader: DataLoader[Any]) -> History:

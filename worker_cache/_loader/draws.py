@@ -7,10 +7,19 @@ import random
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
 from worker_cache._reflection import origins
-from worker_cache._reflection.generators import GENERATOR_TYPES, GLOBAL, TORCH, set_state, state_of
+from worker_cache._reflection.generators import (
+    GENERATOR_TYPES,
+    GLOBAL,
+    TORCH,
+    is_same_state,
+    raw_state,
+    set_raw_state,
+    set_state,
+    state_of,
+)
 
 #: By the generator's name, in plain values that any checkpoint can hold.
 States = dict[str, Any]
@@ -25,6 +34,10 @@ def samplers_of(loader: DataLoader[Any]) -> list[Any]:
             if is_sampler and not any(value is each for each in found):
                 found.append(value)
     return found
+
+
+def distributed_shuffler(loader: DataLoader[Any]) -> DistributedSampler[Any] | None:
+    return next((each for each in samplers_of(loader) if isinstance(each, DistributedSampler) and each.shuffle), None)
 
 
 class Generators:
@@ -53,37 +66,47 @@ class Generators:
 
 
 class PrivateStates:
-    """Stands in for global generators while a resumed sampler draws, and leaves the program's own alone."""
+    """Stands in for the global generators after a resume, so that the program's own are left alone."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._states = _global_states({TORCH, *(name for name in names if name in GLOBAL)})
-        self._programs = self._states
-        self._is_in_use = False
+    def __init__(self) -> None:
+        self._states = _raw_states(GLOBAL)
+        self._programs = self._states.copy()
+        self._in_use: set[str] = set()
 
-    def has_been_alone(self) -> bool:
-        """Whether the program has left the generators as they were. Then this has what an unbroken run would have."""
-        return _global_states(self._states) == self._programs
+    def untouched(self) -> list[str]:
+        """The generators that the program has not used since. For those, this has what an unbroken run would have."""
+        programs = _raw_states(self._states)
+        return [name for name, state in programs.items() if is_same_state(state, self._programs[name])]
+
+    def stands_in_for(self, name: str) -> bool:
+        return name in self._states
+
+    def keep_only(self, names: Iterable[str]) -> bool:
+        """Leave the other generators to the program. Returns whether any is kept."""
+        self._states = {name: self._states[name] for name in names if name in self._states}
+        return bool(self._states)
+
+    def give_way_to_a_restored_program(self, saved: States) -> None:
+        """A program that has put a generator back itself expects the loader to draw from it."""
+        self.keep_only([name for name in self._states if state_of(GLOBAL[name]) != saved.get(name)])
 
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        if self._is_in_use:
-            yield
-            return
-        programs = _global_states(self._states)
+    def in_use(self, names: Iterable[str] = GLOBAL) -> Iterator[None]:
+        programs = _raw_states((self._states.keys() & names) - self._in_use)
         try:
-            self._is_in_use = True
-            _restore_global(self._states)
+            self._in_use.update(programs)
+            _set_raw_states({name: self._states[name] for name in programs})
             yield
         finally:
-            self._states = _global_states(self._states)
-            _restore_global(programs)
-            self._is_in_use = False
+            self._states.update(_raw_states(programs))
+            _set_raw_states(programs)
+            self._in_use.difference_update(programs)
 
 
-def _global_states(names: Iterable[str]) -> States:
-    return {name: state_of(GLOBAL[name]) for name in names}
+def _raw_states(names: Iterable[str]) -> dict[str, Any]:
+    return {name: raw_state(GLOBAL[name]) for name in names}
 
 
-def _restore_global(states: States) -> None:
+def _set_raw_states(states: dict[str, Any]) -> None:
     for name, state in states.items():
-        set_state(GLOBAL[name], state)
+        set_raw_state(GLOBAL[name], state)

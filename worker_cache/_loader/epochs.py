@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 
 from worker_cache._loader.draws import samplers_of
 from worker_cache._reflection import origins
@@ -26,10 +27,36 @@ class Announcements:
         self.epoch = int(epoch)
 
 
+class _Listener:
+    """Stands in for a sampler that takes no attributes, such as a list."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler, self.set_epoch = sampler, Announcements()
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.sampler
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __getitem__(self, position: Any) -> Any:
+        return self.sampler[position]
+
+
 def listen_for_announcements(loader: DataLoader[Any]) -> None:
-    state = origins.own_dict(loader.sampler)
-    if state and isinstance(state, dict) and not hasattr(loader.sampler, "set_epoch"):
+    sampler, state = loader.sampler, origins.own_dict(loader.sampler)
+    if hasattr(sampler, "set_epoch"):
+        return
+    if isinstance(state, dict) and (state or isinstance(sampler, Sampler)):
         state["set_epoch"] = Announcements()
+    elif loader.batch_sampler is None:
+        vars(loader)["sampler"] = _Listener(sampler)
+    elif _inner_sampler(loader) is sampler:
+        vars(loader.batch_sampler)["sampler"] = _Listener(sampler)
+
+
+def _inner_sampler(loader: DataLoader[Any]) -> object:
+    return getattr(loader.batch_sampler, "sampler", None)
 
 
 class Counter(NamedTuple):
@@ -60,9 +87,9 @@ def has_set_epoch(sampler: Any) -> bool:
 
 
 def announced_counters(loader: DataLoader[Any]) -> list[Counter]:
-    ours = getattr(loader.sampler, "set_epoch", None)
+    methods = (getattr(sampler, "set_epoch", None) for sampler in (loader.sampler, _inner_sampler(loader)))
     own = [counter for counter in counters_of(loader) if counter.is_announced]
-    return own or ([Counter(ours, "epoch", True)] if isinstance(ours, Announcements) else [])
+    return own or [Counter(each, "epoch", True) for each in methods if isinstance(each, Announcements)][:1]
 
 
 def numbers(counters: list[Counter]) -> list[int]:

@@ -6,9 +6,10 @@ batch that needs the user's code, workers take the rest of the epoch, or the cal
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -25,12 +26,18 @@ from worker_cache._loader.order import Order
 from worker_cache._loader.stats import Meter
 from worker_cache._loader.threads import Pace, Threads
 from worker_cache._loader.through_torch import ThroughTorch
+from worker_cache._loader.workers_copy import DatasetCopy
 from worker_cache._system.buffers import BufferPool
 from worker_cache._torch import loaders
-from worker_cache._transport import collate
+from worker_cache._transport import collate, failures
 
 #: With no workers, more caches than this are asked once for the epoch, or asking would take longer than the batches.
 _MOST_CACHES_ASKED_FOR_EACH_BATCH = 8
+_AS_THEY_ARE = contextlib.nullcontext()
+_CHANGED_IN_AN_EPOCH = (
+    "The dataset or its steps were changed after this epoch began. Its first batches were made without the change, "
+    "and workers now make the rest with it. Make such a change before iter(loader)."
+)
 
 
 @dataclasses.dataclass
@@ -67,7 +74,7 @@ def _slow_route(loader: DataLoader[Any]) -> str:
     return "workers" if loader.num_workers else "inline"
 
 
-class BatchIterator(loaders.Closable, Iterator[Any]):
+class BatchIterator(loaders.LikeTorchsIterator):
     """Lasts for one epoch, or for all of them if the workers are persistent."""
 
     def __init__(self, loader: DataLoader[Any], history: History) -> None:
@@ -80,15 +87,20 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
         is_plain = caches is not None and not any(view.is_overridden for view in caches.views)
         self._has_maker = is_plain and loader.batch_sampler is not None
         self._order = Order(loader, history.order, for_maker=self._has_maker)
-        self._torch = ThroughTorch(loader, self._order, caches if self._has_maker else None)
+        self._torch = self._new_torch()
         self._threads: Threads | None = None
         self._inline: BatchMaker | None = None
-        self._has_begun = False
+        self._has_begun = self._is_closed = False
+        #: The dataset as the threads, or else the running workers, have it.
+        self._copy: DatasetCopy | None = None
         self._sampler_epochs: list[int] = []
         # The batches that are read ahead, the one that the loop has, and the one that it is letting go of.
         self._memory = history.memory = history.memory or BufferPool(
             (loader.prefetch_factor or 0) * loader.num_workers + 2
         )
+
+    def _new_torch(self) -> ThroughTorch:
+        return ThroughTorch(self._loader, self._order, self._caches if self._has_maker else None)
 
     def _look_at_dataset(self) -> Caches | None:
         caches = caches_of(self._loader.dataset)
@@ -102,20 +114,22 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
         start, history, loader = time.perf_counter(), self._history, self._loader
         if self._has_begun:
             self._look_at_dataset()
-        if history.bookmark is not None and resuming.is_overtaken(loader, history.bookmark):
-            history.bookmark = None
-        mark, stream_start = history.bookmark, None
+        if self._has_begun and history.bookmark is not None:
+            # A resumed epoch starts as it would in a new program.
+            self.close()
+            self._torch, self._has_begun = self._new_torch(), False
+        self._is_closed = False
+        if self._caches is not None and loader.num_workers:
+            self._caches.begin_epoch()
+        mark, stream_start = history.bookmark and resuming.up_to_date(loader, history.bookmark), None
         if mark is not None and isinstance(loader.dataset, IterableDataset):
-            stream_start = stream_resume.stream_start(loader, mark)
-            mark = dataclasses.replace(mark, position=0 if stream_start is None else stream_start.position)
+            mark, stream_start = stream_resume.resumed(loader, mark)
         self._order.workers = loader.num_workers if stream_start is None else stream_start.workers
-        with self._order.beginning(mark):
-            if stream_start is not None:
-                self._torch.resume_stream(stream_start)
-            elif self._has_maker:
+        with self._order.beginning(mark, keeps_seeds=self._has_begun and loader.persistent_workers):
+            if self._has_maker:
                 self._start_with_maker()
             else:
-                self._torch.start()
+                self._start_without_maker(stream_start)
         history.order, history.meter = self._order, self._meter
         self._has_begun = True
         self._sampler_epochs = self._current_sampler_epochs()
@@ -123,6 +137,15 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
 
     def _current_sampler_epochs(self) -> list[int]:
         return epochs.numbers(epochs.announced_counters(self._loader))
+
+    def _start_without_maker(self, stream_start: stream_resume.StreamStart | None) -> None:
+        order = self._order
+        if not self._has_begun and order.fresh_seed is not None and (order.workers or order.keeps_seeds):
+            self._torch.reserve_seeds()
+        if stream_start is None:
+            self._torch.start()
+        else:
+            self._torch.resume_stream(stream_start)
 
     def _start_with_maker(self) -> None:
         loader = self._loader
@@ -135,10 +158,28 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
                 self._order.restart()
         self._inline = None
         if loader.num_workers:
+            self._compare_with_workers()
             self._start_threads()
             if self._threads is None:
                 self._leave_fast_route()
                 self._torch.start()
+
+    def _compare_with_workers(self) -> None:
+        """Persistent workers keep the dataset as it was. Threads beside them would mix two states in one epoch."""
+        assert self._caches is not None
+        now = DatasetCopy(self._caches)
+        if self._copy is None or not self._torch.has_workers:
+            self._copy = now
+        elif now.differs_from(self._copy):
+            self._meter.obstacle = self._meter.obstacle or obstacles.OLD_COPY
+
+    def _hand_over_to_workers(self) -> None:
+        caches = None if self._torch.has_workers else caches_of(self._loader.dataset)
+        if caches is not None and self._copy is not None:
+            earlier, self._copy = self._copy, DatasetCopy(caches)
+            if self._copy.differs_from(earlier):
+                resuming.warn(_CHANGED_IN_AN_EPOCH)
+        self._torch.start()
 
     def _start_threads(self) -> None:
         """They start only if all the work may be ours, and the caches need no more checks."""
@@ -146,7 +187,6 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
         if caches is None or self._meter.obstacle is not None:
             return
         upcoming = self._order.upcoming(1)
-        caches.begin_epoch()
         generations = approvals.generations(loader, caches)
         if generations is None and upcoming and approvals.check(loader, caches, upcoming[0]):
             # The check may have shown that a dataset cannot be split, which gives it another cache.
@@ -173,6 +213,8 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
         self._meter.obstacle = self._meter.obstacle or obstacles.of_batch(made)
 
     def __next__(self) -> Any:
+        if self._is_closed:
+            raise StopIteration
         # When it resumes, Lightning makes the iterator first and calls `set_epoch` afterwards.
         is_resuming = self._history.bookmark is not None and self._history.order is self._order
         if is_resuming and self._sampler_epochs != self._current_sampler_epochs():
@@ -184,8 +226,9 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
             self._order.finish()
             self._meter.finish()
             raise
-        except Exception:
-            self._order.receive()  # a loop may go on after a batch that has raised
+        except Exception as error:
+            if not failures.is_of_no_batch(error):
+                self._order.receive()  # a loop may go on after a batch that has raised
             raise
         finally:
             self._meter.note_wait(start)
@@ -206,14 +249,16 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
             self._threads = None
             self._leave_fast_route(made)
             if self._inline is None:
-                self._torch.start()
-        return self._torch.next_batch() if self._inline is None else self._next_inline(self._inline)
+                self._hand_over_to_workers()
+        draws_here = not self._order.workers and self._meter.obstacle is not None
+        with self._order.drawing_inline() if draws_here else _AS_THEY_ARE:
+            return self._torch.next_batch() if self._inline is None else self._next_inline(self._inline)
 
     def _start_inline(self) -> None:
         """At the first batch, because with no workers torch reads nothing earlier."""
         assert self._caches is not None
         if len(self._caches.views) > _MOST_CACHES_ASKED_FOR_EACH_BATCH:
-            self._look_at_dataset()
+            (self._look_at_dataset() or self._caches).begin_epoch()
             self._start_threads()
         self._inline = self._new_maker(self._caches)
 
@@ -232,5 +277,13 @@ class BatchIterator(loaders.Closable, Iterator[Any]):
             self._threads = None
 
     def close(self) -> None:
+        self._is_closed = True
         self._stop_threads()
         self._torch.close()
+
+    def torchs_iterator(self) -> object:
+        return self._torch.torchs_iterator
+
+    @property
+    def _num_yielded(self) -> int:
+        return self._meter.batches

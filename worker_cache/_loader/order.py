@@ -14,21 +14,22 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 from xxhash import xxh3_64_hexdigest
 
 from worker_cache._batching import seeds
 from worker_cache._batching.maker import Task
 from worker_cache._errors import CacheWarning
 from worker_cache._loader import epochs
-from worker_cache._loader.bookmark import EPOCH, FIRST_DRAW, START, Bookmark
-from worker_cache._loader.draws import Generators, PrivateStates, States, samplers_of
+from worker_cache._loader.bookmark import EPOCH, FIRST_DRAW, SAVED, START, Bookmark
+from worker_cache._loader.draws import Generators, distributed_shuffler
+from worker_cache._loader.replay import Replay
 from worker_cache._reflection import generators
 from worker_cache._reflection.generators import TORCH
-from worker_cache._system import messages
+from worker_cache._system import interrupts, messages
 from worker_cache._torch.datasets import length_of
 
-_AS_THEY_ARE = contextlib.nullcontext()
+_BATCHES_REMEMBERED = 8
 
 Indices = list[Any] | NDArray[np.int64]
 
@@ -53,84 +54,86 @@ class Order:
         self._loader, self._for_maker = loader, for_maker
         self._sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._generators = Generators(loader)
-        shufflers = (each for each in samplers_of(loader) if isinstance(each, DistributedSampler) and each.shuffle)
-        self._distributed = next(shufflers, None)
+        self._distributed = distributed_shuffler(loader)
         #: Counts epochs where the generators need not differ between them: those of this iterator, or of all ranks.
-        self.epochs: int = earlier.epochs if earlier is not None and self.is_distributed else 0
-        self._private: PrivateStates | None = None if earlier is None else earlier._private
+        self._epochs: int = earlier._epochs if earlier is not None and self._distributed is not None else 0
+        self._replay: Replay = Replay(None) if earlier is None else earlier._replay
         self._undrawn: Iterator[Any] = iter(())
         self._awaits_first_draw = False
         self._drawn: collections.deque[Any] = collections.deque()
-        #: Batches that have been taken and not yet received, and the last one that has been received.
+        #: Batches that have been taken and not yet received, and the last few that have been received.
         self._on_their_way: collections.deque[Any] = collections.deque()
-        self._last_received: Any = None
+        self.latest: collections.deque[Any] = collections.deque(maxlen=_BATCHES_REMEMBERED)
         #: That of this epoch so far, and the one that it was resumed from.
         self._mark = Bookmark.at_the_start(loader)
         self._resumed: Bookmark | None = None
+        #: Unless it is None, the workers' seeds have to follow from this, or they would repeat earlier draws.
+        self.fresh_seed: int | None = None
         self._restarts = 0
         self._has_ended = False
         #: Of this epoch. A resumed stream finishes its epoch with as many as it had before.
         self.workers = loader.num_workers
 
-    @property
-    def is_distributed(self) -> bool:
-        return self._distributed is not None
-
     def __len__(self) -> int:
         return len(self._sampler)
 
     @contextlib.contextmanager
-    def beginning(self, resumed: Bookmark | None) -> Iterator[None]:
+    def beginning(self, resumed: Bookmark | None, *, keeps_seeds: bool) -> Iterator[None]:
         """An epoch's first steps, which may draw, are made inside this."""
         self._resumed, self._has_ended = resumed, False
         self._mark = mark = Bookmark.at_the_start(self._loader)
         mark.position = 0 if resumed is None else resumed.position
-        self._private = self._private_states(resumed)
-        with self._with_own_generators():
+        mark.keeps_seeds = keeps_seeds if resumed is None else resumed.keeps_seeds
+        self._replay = self._replay.in_the_next_epoch() if resumed is None else Replay(resumed)
+        mark.is_borrowed = self._replay.is_borrowed
+        with self._replay.for_the_sampler():
             if resumed is not None:
                 self._generators.restore(resumed.generator_states.get(EPOCH, {}))
-                self.epochs = resumed.epochs
-            mark.generator_states[EPOCH], mark.epochs = self._generators.usual_states(), self.epochs
+                self._epochs = resumed.epochs
+            mark.generator_states[EPOCH], mark.epochs = self._generators.usual_states(), self._epochs
             mark.epoch_seed = (resumed and resumed.position and resumed.epoch_seed) or self._new_epoch_seed()
-            self.epochs += 1
+            self._epochs += 1
+            self.fresh_seed = self._replay.fresh_seed(seeds.peeked(self._loader.generator), mark.epoch_seed)
             yield
+        if isinstance(self._loader.dataset, IterableDataset):
+            self._replay.catch_up(self._generators)
 
-    def _private_states(self, resumed: Bookmark | None) -> PrivateStates | None:
-        if resumed is None:
-            return self._private if self._private is not None and self._private.has_been_alone() else None
-        # A program that has restored torch's generator itself expects the epoch's start to draw from it.
-        if not resumed.position and self._generators.states([TORCH])[TORCH] == resumed.generator_states.get(
-            EPOCH, {}
-        ).get(TORCH):
-            return None
-        return PrivateStates(name for states in resumed.generator_states.values() for name in states)
+    @property
+    def keeps_seeds(self) -> bool:
+        """Whether the unbroken run draws no seeds for its workers in this epoch."""
+        return self._mark.keeps_seeds
 
-    def _with_own_generators(self) -> contextlib.AbstractContextManager[None]:
-        return _AS_THEY_ARE if self._private is None else self._private.in_use()
+    def drawing_inline(self) -> contextlib.AbstractContextManager[None]:
+        """With no workers, a batch that runs the user's code is made inside this."""
+        if self._awaits_first_draw and self._resumed is not None:
+            self._draw_first()
+        return self._replay.for_random_steps()
 
     def _new_epoch_seed(self) -> int:
         # All ranks must get the same, because a checkpoint holds only one rank's.
         if self._distributed is not None:
-            return seeds.mixed(self._distributed.seed, self._distributed.epoch, self.epochs)
-        return seeds.mixed(seeds.peeked(self._loader.generator), self.epochs)
+            return seeds.mixed(self._distributed.seed, self._distributed.epoch, self._epochs)
+        return seeds.mixed(seeds.peeked(self._loader.generator), self._epochs)
 
     @contextlib.contextmanager
     def _stage(self, name: str) -> Iterator[None]:
         """Note the states of the generators that the sampler draws from now. After a resume, restore them first."""
-        with self._with_own_generators():
+        with self._replay.for_the_sampler():
             if self._resumed is not None:
                 self._generators.restore(self._resumed.generator_states.get(name, {}))
             before = self._generators.states()
-            yield
+            with interrupts.allowed():
+                yield
             after = self._generators.states()
         self._mark.generator_states[name] = {name: state for name, state in before.items() if state != after[name]}
 
     def restart(self) -> None:
         counters = epochs.counters_of(self._loader)
         # A sampler may count its epochs itself, and torch starts it twice.
-        if self._resumed is not None and self._resumed.position:
+        if self._resumed is not None:
             for counter, epoch in zip(counters, self._resumed.sampler_epochs, strict=False):
-                counter.set(epoch)
+                if self._resumed.position or (self._resumed.keeps_seeds and not counter.is_announced):
+                    counter.set(epoch)
         self._mark.sampler_epochs = epochs.numbers(counters)
         with self._stage(START):
             started = _only_advancing(iter(self._sampler))
@@ -147,11 +150,12 @@ class Order:
         self._undrawn = itertools.chain(first, self._undrawn)
         if self._resumed is not None and self._resumed.position:
             self._skip(self._undrawn, self._resumed)
+            self._replay.catch_up(self._generators)
 
     def _skip(self, batches: Iterator[Any], resumed: Bookmark) -> None:
-        with self._with_own_generators():
-            self._last_received = next(itertools.islice(batches, resumed.position - 1, None), None)
-        if resumed.last_batch not in ("", _digest(self._last_received)):
+        with self._replay.for_the_sampler(), interrupts.allowed():
+            self.latest.append(next(itertools.islice(batches, resumed.position - 1, None), None))
+        if resumed.last_batch not in ("", _digest(self.latest[-1])):
             message = (
                 "The sampler has not repeated the order that it had when the loader's state was saved, so the rest of "
                 "this epoch may repeat or leave out samples. Draw the whole order at once, from a seed or a generator."
@@ -162,7 +166,7 @@ class Order:
         """The loop has got one more batch."""
         self._mark.position += 1
         if self._on_their_way:
-            self._last_received = self._on_their_way.popleft()
+            self.latest.append(self._on_their_way.popleft())
 
     def finish(self) -> None:
         self._has_ended = True
@@ -175,28 +179,23 @@ class Order:
         return self._has_ended
 
     def bookmark(self) -> Bookmark:
-        generator_states = dict(self._mark.generator_states)
-        if FIRST_DRAW not in generator_states:
-            with self._with_own_generators():
-                generator_states[FIRST_DRAW] = self._generators.usual_states()
-        is_in_order = getattr(self._loader, "in_order", True) or self._loader.num_workers < 2
-        last_batch = "" if self._last_received is None else _digest(self._last_received)
+        with self._replay.for_the_next_epoch():
+            now = self._generators.states()
         return dataclasses.replace(
-            self._mark, generator_states=generator_states, last_batch=last_batch, is_in_order=is_in_order
+            self._mark,
+            generator_states={FIRST_DRAW: now, **self._mark.generator_states, SAVED: now},
+            saved_sampler_epochs=epochs.numbers(epochs.counters_of(self._loader)),
+            last_batch=_digest(self.latest[-1]) if self.latest else "",
+            is_in_order=getattr(self._loader, "in_order", True) or self._loader.num_workers < 2,
         )
-
-    def usual_states(self) -> States:
-        """Those from which the next epoch would start."""
-        is_private = self._private is not None and self._private.has_been_alone()
-        with self._with_own_generators() if is_private else contextlib.nullcontext():
-            return self._generators.usual_states()
 
     def upcoming(self, count: int) -> collections.deque[Indices]:
         """Draw until `count` batches wait to be taken, or the sampler ends. Returns those that wait."""
         if count > len(self._drawn):
             if self._awaits_first_draw:
                 self._draw_first()
-            with self._with_own_generators():
+            # Swapping a generator takes time, so this leaves out those that the first batch did not draw from.
+            with self._replay.for_the_sampler([TORCH, *self._mark.generator_states.get(FIRST_DRAW, ())]):
                 self._drawn.extend(itertools.islice(self._undrawn, count - len(self._drawn)))
         return self._drawn
 
@@ -245,9 +244,7 @@ class _Feed(Iterator[Any]):
 
 def _only_advancing(started: Iterator[Any]) -> Iterator[Any]:
     """A sampler that is its own iterator starts again at each `iter`, which any `for` loop would call."""
-    with contextlib.suppress(StopIteration):
-        while True:
-            yield next(started)
+    return map(next, itertools.repeat(started))
 
 
 def _as_lists_or_arrays(batch_sampler: Any, started: Iterator[Any]) -> Iterator[Indices]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from worker_cache._batching.caches import Caches
 from worker_cache._batching.maker import Task
 from worker_cache._loader.order import Order
+from worker_cache._system.pools import Pool
 
 _BATCHES_BETWEEN_PROBES = 16
 
@@ -18,14 +17,13 @@ class ReadAhead(Iterator[Task]):
 
     def __init__(self, order: Order, caches: Caches) -> None:
         self._order, self._caches = order, caches
-        self._thread = ThreadPoolExecutor(1, "worker_cache")
+        self._thread = Pool(1)
         self._count = 0
 
     def __next__(self) -> Task:
         task = self._order.take_task()
         if self._caches.records.is_cold or self._count % _BATCHES_BETWEEN_PROBES == 0:
-            with contextlib.suppress(RuntimeError):  # the interpreter is exiting
-                # An error stays in its future: whatever is wrong is for the worker to raise.
-                self._thread.submit(self._caches.read_ahead, task.indices)
+            # An error stays in its job: whatever is wrong is for the worker to raise.
+            self._thread.submit(self._caches.read_ahead, task.indices)
         self._count += 1
         return task

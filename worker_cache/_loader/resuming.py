@@ -13,26 +13,20 @@ from worker_cache._errors import CacheWarning
 from worker_cache._loader import bookmark as bookmarks
 from worker_cache._loader import epochs
 from worker_cache._loader.bookmark import Bookmark
-from worker_cache._loader.draws import Generators, samplers_of
+from worker_cache._loader.draws import Generators, distributed_shuffler, samplers_of
 from worker_cache._loader.order import Order
-from worker_cache._reflection.generators import TORCH
 from worker_cache._system import messages
 
 
 def bookmark_of(loader: DataLoader[Any], order: Order | None) -> Bookmark:
     """`order` is that of the loader's latest epoch."""
-    if order is not None and not order.is_finished():
-        mark = order.bookmark()
-    else:
+    if order is None:
         mark = Bookmark.at_the_start(loader)
-        mark.generator_states[bookmarks.EPOCH] = (Generators(loader) if order is None else order).usual_states()
-        mark.follows_an_epoch = order is not None
-        if order is not None and loader.persistent_workers and loader.num_workers:
-            # This loader would not draw its workers' seeds again, as the resumed one will.
-            mark.generator_states[bookmarks.START] = mark.generator_states[bookmarks.EPOCH]
-            mark.epochs = order.epochs
-        elif order is not None and order.is_distributed:
-            mark.epochs = order.epochs
+        mark.generator_states[bookmarks.EPOCH] = Generators(loader).states()
+    elif order.is_finished():
+        mark = next_epoch(loader, order.bookmark())
+    else:
+        mark = order.bookmark()
     mark.announced_epochs = epochs.numbers(epochs.announced_counters(loader))
     if isinstance(loader.dataset, CachedIterableDataset):
         workers = loader.num_workers if order is None else order.workers
@@ -72,15 +66,23 @@ def _adapt_to_this_rank(loader: DataLoader[Any], mark: Bookmark) -> None:
                 f"The loader's state is that of rank {mark.rank}, and each rank shuffles for itself, so this rank goes "
                 "on in another order. Use a DistributedSampler, or save a state for each rank."
             )
-    # The workers' seeds stay this rank's own.
-    mark.generator_states.get(bookmarks.EPOCH, {}).pop(TORCH, None)
-    mark.rank, mark.last_batch = seeds.rank(), ""
+    mark.rank, mark.last_batch, mark.is_borrowed = seeds.rank(), "", True
 
 
-def is_overtaken(loader: DataLoader[Any], mark: Bookmark) -> bool:
-    """Whether the program has since set a later epoch, as after one that it ended early."""
+def next_epoch(loader: DataLoader[Any], mark: Bookmark) -> Bookmark:
+    return mark.at_the_next_epoch(is_distributed=distributed_shuffler(loader) is not None)
+
+
+def up_to_date(loader: DataLoader[Any], mark: Bookmark) -> Bookmark:
+    """The program may have set a later epoch since it loaded the state, as after one that it ended early."""
     pairs = zip(epochs.announced_counters(loader), mark.announced_epochs, strict=False)
-    return mark.position > 0 and any(counter.get() > epoch for counter, epoch in pairs)
+    if mark.position and any(counter.get() > epoch for counter, epoch in pairs):
+        mark = next_epoch(loader, mark)
+    # An iterator that was never used may have moved the samplers that count their own epochs.
+    for counter, epoch in zip(epochs.counters_of(loader), mark.sampler_epochs, strict=False):
+        if not counter.is_announced:
+            counter.set(epoch)
+    return mark
 
 
 def warn(message: str) -> None:

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from worker_cache._loader.obstacles import LIVE, Obstacle
+from torch.utils.data import DataLoader
+
+from worker_cache._batching.caches import caches_of
+from worker_cache._cache.cache import Cache
+from worker_cache._loader import advice
+from worker_cache._loader.obstacles import LIVE, MISSES, Obstacle
 from worker_cache._source.live import LiveCalls
 
 #: A loop that waits for less of its time than this has little to gain.
@@ -44,8 +49,8 @@ class LoaderStats:
         share = self.waited / self.seconds
         rate = f"{hits * 100 // (hits + misses)}% of reads were hits" if hits + misses else "No cache was read"
         time = f"{self.batches:,} batches in {self.seconds:.3g} s, of which the loop waited {share:.0%}. {rate}."
-        advice = "The loader is not the bottleneck." if share < _SMALL_SHARE else cure
-        return "\n".join(filter(None, (route, time, gain, advice)))
+        last = "The loader is not the bottleneck." if share < _SMALL_SHARE else cure
+        return "\n".join(filter(None, (route, time, gain, last)))
 
 
 class Meter:
@@ -57,6 +62,8 @@ class Meter:
         self._counts, self._first_counts = counts, counts()
         self._last_counts: tuple[int, int] | None = None
         self._start = self._latest = time.perf_counter()
+        #: By the number of batches that were tried, whether their samples can be stacked.
+        self._alike: dict[int, bool] = {}
 
     def note_wait(self, start: float) -> None:
         self._latest = time.perf_counter()
@@ -66,26 +73,27 @@ class Meter:
     def finish(self) -> None:
         self._last_counts = self._last_counts or self._counts()
 
-    def stats(self, workers: int, cpus: int, live: LiveCalls | None) -> LoaderStats:
-        """The epoch lasts until the loop last asked for a batch."""
+    def stats(
+        self, loader: DataLoader[Any], caches: Sequence[Cache], live: LiveCalls | None, latest: Sequence[Any]
+    ) -> LoaderStats:
+        """The epoch lasts until the loop last asked for a batch. `latest` has the indices of its last few batches."""
         if live is not None:  # which the epoch itself may have shown
             self.obstacle = LIVE
         hits, misses = (
             now - then for now, then in zip(self._last_counts or self._counts(), self._first_counts, strict=True)
         )
-        details = _Details(
-            hits, misses, self._cure(workers, cpus, is_filling=misses > hits), "" if live is None else live.advice()
-        )
+        obstacle = MISSES if misses > hits else self.obstacle
+        if obstacle is not None and obstacle.cure_if_alike and self._are_alike(loader, latest):
+            obstacle = obstacle._replace(cure=obstacle.cure_if_alike)
+        cure = advice.cure(loader, self.route, obstacle, caches)
+        details = _Details(hits, misses, cure, "" if live is None else live.advice())
         reason = "" if self.obstacle is None else self.obstacle.reason
         return LoaderStats(self.route, reason, self.batches, self._latest - self._start, self.waited, details)
 
-    def _cure(self, workers: int, cpus: int, *, is_filling: bool) -> str:
-        if is_filling:
-            return "Most samples were decoded. The next epoch will be faster if they fit: see max_size, and warm()."
-        if self.obstacle is not None:
-            return self.obstacle.cure
-        if self.route == "fused" and workers < cpus:
-            return f"Raise num_workers: each is a thread, and there are {cpus} CPUs."
-        if not workers:
-            return "Pass num_workers=2, so that batches are read ahead on threads."
-        return "This is the fastest route. Only smaller samples, or more CPUs or memory, would help."
+    def _are_alike(self, loader: DataLoader[Any], latest: Sequence[Any]) -> bool:
+        """A loop may ask for its statistics at every step, so the answer is kept."""
+        if len(latest) not in self._alike:
+            caches = caches_of(loader.dataset)
+            batches = [list(latest)] if loader.batch_sampler is None else list(latest)
+            self._alike[len(latest)] = caches is not None and advice.are_made_in_one_piece(caches, batches)
+        return self._alike[len(latest)]

@@ -38,7 +38,16 @@ class ResumedStream(StandIn):
         return samples
 
 
-def stream_start(loader: DataLoader[Any], mark: Bookmark) -> StreamStart | None:
+def resumed(loader: DataLoader[Any], mark: Bookmark) -> tuple[Bookmark, StreamStart | None]:
+    """Where the stream really goes on, and how."""
+    start = _stream_start(loader, mark)
+    if start is None:
+        return dataclasses.replace(mark, position=0), None
+    has_ended = mark.position > start.position
+    return resuming.next_epoch(loader, mark) if has_ended else mark, start
+
+
+def _stream_start(loader: DataLoader[Any], mark: Bookmark) -> StreamStart | None:
     """None for a stream that has to start again."""
     stream = loader.dataset
     if not isinstance(stream, CachedIterableDataset) or mark.stream is None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -15,7 +15,9 @@ from worker_cache._batching.maker import BatchMaker, Made, Task
 from worker_cache._codec.arrays import Allocate
 from worker_cache._loader.order import Order
 from worker_cache._system import processes
+from worker_cache._system.pools import Job, Pool
 from worker_cache._torch import loaders
+from worker_cache._transport.failures import TIMED_OUT
 
 #: A batch that is made faster than this is not worth handing to a thread.
 _QUICK_SECONDS, _QUICK_FUSED_SECONDS = 8e-4, 3e-4
@@ -25,6 +27,10 @@ _JOB_SECONDS = 4e-3
 
 #: None stands for a batch that has raised an error.
 _Batches = Sequence[Made | None]
+
+
+class _Stalled(Exception):
+    pass
 
 
 @dataclasses.dataclass
@@ -50,9 +56,10 @@ class Threads:
         self._quick_seconds = _QUICK_FUSED_SECONDS if fuses else _QUICK_SECONDS
         self._thread_count = loader.num_workers if fuses else min(loader.num_workers, _MOST_THREADS)
         self._allocate = allocate
-        self._pool: ThreadPoolExecutor | None = None
+        self._timeout = loader.timeout or None
+        self._pool = Pool(min(self._thread_count, processes.usable_cpus()))
         #: By its number in the epoch, the job of each upcoming batch that has one, and its place in that job.
-        self._jobs: dict[int, tuple[Future[_Batches] | _Batches, int]] = {}
+        self._jobs: dict[int, tuple[Job[_Batches] | _Batches, int]] = {}
         self._read_ahead()
 
     def next_batch(self) -> Made | None:
@@ -62,45 +69,71 @@ class Threads:
             self.close()
             raise StopIteration
         try:
-            if number not in self._jobs:
-                self._start_job(range(min(self._job_size(threads=1), upcoming)), on_a_thread=False)
-            job, place = self._jobs.pop(number)
-            made = (job.result() if isinstance(job, Future) else job)[place]
+            made = self._made(number, upcoming)
+        except _Stalled:
+            raise RuntimeError(f"{TIMED_OUT} after {self._timeout} seconds") from None
         except Exception:
             # The epoch goes on after this batch. The others of its job would only raise the same error again.
             self._order.take()
-            self._jobs.clear()
+            self._drop_jobs()
             raise
         if made is None or made.users_work is not None:
-            self.close(wait=True)  # workers are about to be forked
+            self.close()
+            self._pool.wait(self._timeout or math.inf)  # workers are about to be forked
             return made
+        del self._jobs[number]
         self._order.take()
         self._maker.caches.count(made.rows)
         self._read_ahead()
         return made
 
+    def _made(self, number: int, upcoming: int) -> Made | None:
+        """The job stays where it is, so that the loop can ask again after a timeout or a Ctrl-C."""
+        if number not in self._jobs:
+            self._start_job(range(min(self._job_size(threads=1), upcoming)))
+        job, place = self._jobs[number]
+        if isinstance(job, Job) and not job.wait(self._timeout):
+            raise _Stalled
+        return (job.result() if isinstance(job, Job) else job)[place]
+
+    @property
+    def _uses_threads(self) -> bool:
+        """The trainer's thread makes quick batches itself, but it never pins, and it cannot time itself out."""
+        is_slow = self._pace.seconds > self._quick_seconds
+        return self._depth > 0 and (is_slow or self._device is not None or self._timeout is not None)
+
     def _read_ahead(self) -> None:
         upcoming = len(self._order.upcoming(self._depth))
-        if not self._depth or (self._pace.seconds <= self._quick_seconds and self._device is None):
+        if not self._uses_threads:
             return
         size, taken = self._job_size(self._thread_count), self._order.taken
         first = max(self._jobs, default=taken - 1) + 1 - taken
         # A job waits for all of its batches to be drawn, unless the sampler has ended.
         last_start = upcoming - (size if upcoming == self._depth else 1)
         for start in range(first, last_start + 1, size):
-            self._start_job(range(start, min(start + size, upcoming)), on_a_thread=True)
+            self._start_job(range(start, min(start + size, upcoming)))
 
     def _job_size(self, threads: int) -> int:
         """Short batches are made a few at a time, which spares most of the work that is not for their samples."""
-        fitting = int(_JOB_SECONDS / self._pace.seconds) if self._pace.seconds and self._device is None else 1
+        # An error in pinning, or a stall, must cost only its own batch.
+        if self._device is not None or self._timeout is not None:
+            return 1
+        fitting = int(_JOB_SECONDS / self._pace.seconds) if self._pace.seconds else 1
         return max(min(fitting, self._depth // threads), 1)
 
-    def _start_job(self, batches: range, *, on_a_thread: bool) -> None:
+    def _start_job(self, batches: range) -> None:
         """`batches` counts from the next one to be taken."""
         tasks = list(map(self._order.task, batches))
-        job = self._threads().submit(self._make, tasks) if on_a_thread else self._make(tasks)
+        job = self._pool.submit(self._make_on_a_thread, tasks) if self._uses_threads else self._make(tasks)
         for place, ahead in enumerate(batches):
             self._jobs[self._order.taken + ahead] = job, place
+
+    def _make_on_a_thread(self, tasks: list[Task]) -> _Batches:
+        if self._device is not None:
+            torch.accelerator.set_device_index(self._device)  # or pinning would open a context on device 0
+            if torch.get_num_threads() > 1:
+                torch.set_num_threads(1)  # as torch's own pinning thread does, or each copy would take every core
+        return self._make(tasks)
 
     def _make(self, tasks: list[Task]) -> _Batches:
         start = time.perf_counter()
@@ -115,20 +148,12 @@ class Threads:
         self._pace.seconds += ((time.perf_counter() - start) / len(tasks) - self._pace.seconds) / 4
         return batches
 
-    def _threads(self) -> ThreadPoolExecutor:
-        if self._pool is None:
-            count = min(self._thread_count, processes.usable_cpus())
-            self._pool = ThreadPoolExecutor(count, "worker_cache", _use_device, (self._device,))
-        return self._pool
+    def _drop_jobs(self) -> None:
+        jobs, self._jobs = self._jobs, {}
+        for job, _ in jobs.values():
+            if isinstance(job, Job):
+                job.cancel()
 
-    def close(self, *, wait: bool = False) -> None:
-        if self._pool is not None:
-            self._pool.shutdown(wait, cancel_futures=True)
-            self._pool = None
-        self._jobs.clear()
-
-
-def _use_device(device: int | None) -> None:
-    if device is not None:
-        torch.accelerator.set_device_index(device)  # or pinning would open a context on device 0
-        torch.set_num_threads(1)  # as torch's own pinning thread does, or each copy would take every core
+    def close(self) -> None:
+        self._drop_jobs()
+        self._pool.close()

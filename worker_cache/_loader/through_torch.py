@@ -37,14 +37,26 @@ class ThroughTorch:
 
     def reserve_seeds(self) -> None:
         """Draw what torch draws when it starts an epoch, so that workers get those seeds if they are started later."""
-        loader = self._loader
+        loader, order = self._loader, self._order
         generator = loader.generator or torch.default_generator
-        self._changes["generator"] = torch.Generator(generator.device).set_state(generator.get_state())
+        copy = torch.Generator(generator.device).set_state(generator.get_state())
+        self._changes["generator"] = copy if order.fresh_seed is None else copy.manual_seed(order.fresh_seed)
         # An iterator over nothing makes the draw. It also gives torch's warnings about pinning, which must not repeat.
+        nothing = {"dataset": [], "batch_sampler": [], "num_workers": 0}
         timeout = 0 if loader.num_workers else loader.timeout
-        iter(loaders.plain_copy(loader, dataset=[], batch_sampler=[], num_workers=0, timeout=timeout))
+        drawn_from = torch.Generator() if order.keeps_seeds else loader.generator
+        iter(loaders.plain_copy(loader, **nothing, timeout=timeout, generator=drawn_from))
         self._changes["pin_memory"] = loaders.pins(loader)
         self._epochs = None
+
+    @property
+    def has_workers(self) -> bool:
+        return isinstance(self._epochs, Workers) and self._epochs.can_go_on
+
+    @property
+    def torchs_iterator(self) -> object:
+        epochs = self._epochs if self._resumed is None else self._resumed
+        return epochs.torchs_iterator if isinstance(epochs, Workers) else self._batches
 
     def start(self) -> None:
         if self._epochs is None:
@@ -56,6 +68,7 @@ class ThroughTorch:
         loader = self._loader
         copy = loaders.plain_copy(
             loader,
+            **self._changes,
             dataset=ResumedStream(loader.dataset, start.cursor),
             num_workers=start.workers,
             prefetch_factor=loader.prefetch_factor or _DEFAULT_PREFETCH_FACTOR,
@@ -84,6 +97,7 @@ class ThroughTorch:
         for epochs in (self._epochs, self._resumed):
             if isinstance(epochs, Workers):
                 epochs.close()
+        self._batches = iter(())
 
 
 class _MakerInWorker(StandIn):

@@ -77,16 +77,16 @@ class States:
     def __init__(self, others: Iterable[Any] = ()) -> None:
         usable = [each for each in others if not isinstance(each, random.SystemRandom)]
         self._is_idle = others.is_idle if isinstance(others, Held) else lambda _: False
-        self._states = {id(each): (each, _raw_state(each)) for each in (*GLOBAL.values(), *_of_monai(), *usable)}
+        self._states = {id(each): (each, raw_state(each)) for each in (*GLOBAL.values(), *_of_monai(), *usable)}
         self._children = {each: _children_of(each) for each in usable if type(each) is np.random.Generator}
 
     def add(self, generator: Any) -> None:
         """One more, from its present state on, unless it is known."""
         if id(generator) not in self._states and not isinstance(generator, random.SystemRandom):
-            self._states[id(generator)] = generator, _raw_state(generator)
+            self._states[id(generator)] = generator, raw_state(generator)
 
     def _changed(self) -> list[tuple[Any, Any]]:
-        return [(each, state) for each, state in self._states.values() if not _is_same(_raw_state(each), state)]
+        return [(each, state) for each, state in self._states.values() if not is_same_state(raw_state(each), state)]
 
     def moved(self) -> list[Any]:
         """The generators that have been seeded or drawn from, other than idly."""
@@ -97,18 +97,18 @@ class States:
 
     def restore(self) -> None:
         for generator, state in self._changed():
-            _set_raw_state(generator, state)
+            set_raw_state(generator, state)
 
     def leads_to_present(self, generator: Any, reach: int) -> bool:
         """Whether a generator gets from its saved state to its present one by giving at most `reach` bytes."""
-        present = _raw_state(generator)
+        present = raw_state(generator)
         try:
             # The first bytes may be left over from an earlier draw.
             upcoming = _next_bytes(generator, 16)[8:]
-            _set_raw_state(generator, self._states[id(generator)][1])
+            set_raw_state(generator, self._states[id(generator)][1])
             return upcoming in _next_bytes(generator, reach)
         finally:
-            _set_raw_state(generator, present)
+            set_raw_state(generator, present)
 
 
 def _children_of(generator: Any) -> int:
@@ -129,7 +129,8 @@ def _next_bytes(generator: Any, count: int) -> bytes:
     return bytes(generator.randbytes(count) if hasattr(generator, "randbytes") else generator.bytes(count))
 
 
-def _raw_state(generator: Any) -> Any:
+def raw_state(generator: Any) -> Any:
+    """In the form that is quickest to get. Compare two with `is_same_state`."""
     if generator is np.random or type(generator) is np.random.RandomState:
         return _legacy_state(generator)
     if isinstance(generator, np.random.Generator):
@@ -154,7 +155,7 @@ def _legacy_state(generator: Any) -> Any:
     return state
 
 
-def _set_raw_state(generator: Any, state: Any) -> None:
+def set_raw_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(generator, np.random.Generator):
@@ -167,11 +168,11 @@ def _set_raw_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _is_same(first: Any, second: Any) -> bool:
+def is_same_state(first: Any, second: Any) -> bool:
     if first is second:
         return True
     if type(first) is dict:
-        return all(map(_is_same, first.values(), second.values()))
+        return all(map(is_same_state, first.values(), second.values()))
     return bool(first.tobytes() == second.tobytes() if type(first) is np.ndarray else first == second)
 
 
@@ -187,8 +188,9 @@ def preserved(others: Iterable[Any] = ()) -> Iterator[States]:
 def state_of(generator: Any) -> Any:
     """In plain values, which can be compared, and which any checkpoint can hold."""
     _legacy_states.clear()
-    state = _raw_state(generator)
-    return base64.b64encode(state).decode() if isinstance(state, bytes) else _without_arrays(state)
+    state = raw_state(generator)
+    # Equal states are one string, which a checkpoint then holds only once.
+    return sys.intern(base64.b64encode(state).decode()) if isinstance(state, bytes) else _without_arrays(state)
 
 
 def _without_arrays(value: Any) -> Any:
@@ -199,4 +201,4 @@ def _without_arrays(value: Any) -> Any:
 
 def set_state(generator: Any, state: Any) -> None:
     """Takes what `state_of` gave."""
-    _set_raw_state(generator, base64.b64decode(state) if isinstance(state, str) else state)
+    set_raw_state(generator, base64.b64decode(state) if isinstance(state, str) else state)

@@ -38,14 +38,52 @@ def shut_down(iterator: object) -> None:
         method()
 
 
-class Closable:
-    """Base for an iterator that frameworks can end early, in the way in which they end torch's."""
+def begin_again(iterator: object, loader: DataLoader[Any]) -> None:
+    """Begin another epoch of persistent workers."""
+    copy = plain_copy(loader)
+    keep_iterator(copy, iterator)
+    iter(copy)
+
+
+def pass_on_length(loader: DataLoader[Any], iterator: object) -> None:
+    """An iterator warns when a stream yields more than the length that the program has been told."""
+    name = "_IterableDataset_len_called"
+    if hasattr(iterator, name):
+        setattr(iterator, name, getattr(loader, name, None))
+
+
+#: Lightning knows by this class that an iterator has to be left out of a pickle.
+_ITERATOR_BASE: Any = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", object)
+
+
+class LikeTorchsIterator(_ITERATOR_BASE):  # type: ignore[misc]
+    """Base for an iterator that programs can use as they use torch's, which they do through its private names."""
+
+    def begin_epoch(self) -> None:
+        raise NotImplementedError
 
     def close(self) -> None:
         raise NotImplementedError
 
+    def torchs_iterator(self) -> object:
+        """The one that this takes its batches from, or None."""
+        raise NotImplementedError
+
+    def _reset(self, loader: object, first_iter: bool = False) -> None:
+        self.begin_epoch()
+
     def _shutdown_workers(self) -> None:
         self.close()
+
+    @property
+    def _workers(self) -> list[Any]:
+        """It is empty while threads do their work."""
+        return getattr(self.torchs_iterator(), "_workers", [])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not vars(self) or (iterator := self.torchs_iterator()) is None:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(iterator, name)
 
 
 def pins(loader: DataLoader[Any]) -> bool:

@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 
 from worker_cache._torch import loaders
 
+#: How two messages of torch begin.
+TIMED_OUT, _WORKER_DIED = "DataLoader timed out", "DataLoader worker (pid"
 _CUDA_AFTER_FORK = ("in forked subprocess", "CUDA error: initialization error", "cudaErrorInitializationError")
 _CRASH = "Native code in the dataset crashed. Run with num_workers=0 and python -X faulthandler to find it."
 #: By exit code: SIGABRT, SIGSEGV, SIGKILL and SIGBUS.
@@ -83,6 +85,11 @@ def explain_start(error: Exception) -> str | None:
     )
 
 
+def is_of_no_batch(error: Exception) -> bool:
+    """Whether the error says that no batch has come. Any other takes the place of its batch."""
+    return isinstance(error, RuntimeError) and str(error).startswith((TIMED_OUT, _WORKER_DIED))
+
+
 def explain_batch(error: Exception, workers: Iterable[BaseProcess]) -> str | None:
     """Why a batch did not arrive, if we know better than the error says."""
     text = str(error)
@@ -91,7 +98,7 @@ def explain_batch(error: Exception, workers: Iterable[BaseProcess]) -> str | Non
             "CUDA was used in a forked worker, where it cannot work. Keep the dataset, transform and collate_fn on "
             'the CPU and move batches in the training loop, or pass multiprocessing_context="spawn".\n\n' + text
         )
-    if not text.startswith("DataLoader worker (pid"):
+    if not text.startswith(_WORKER_DIED):
         return None
     codes = [worker.exitcode or 0 for worker in workers if str(worker.pid) in text]
     cure = next((_DEATHS[code] for code in codes if code in _DEATHS), _OTHER_DEATH)

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 import pickle
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -21,6 +19,7 @@ from worker_cache._errors import LoaderError
 from worker_cache._system import mappings, memfiles
 from worker_cache._system.buffers import BufferPool
 from worker_cache._system.files import File
+from worker_cache._system.finalizers import Finalized, WeakSet, WeakValues
 from worker_cache._system.forks import ForkAware
 from worker_cache._transport.arena import FREE, GIVEN_UP, Extent
 
@@ -31,15 +30,11 @@ _LARGE_FIELD = 1 << 20
 _MOST_IDLE_BUFFERS = 4
 
 
-class _KeptSlot:
+class _KeptSlot(Finalized):
     """Owns the memory of a batch that stays in its slot. Every tensor of that batch keeps it alive."""
 
-    # A Ctrl-C that strikes in the Python code of a finalizer is dropped. So this has the interpreter look up `_free`
-    # and call that, which runs no Python code.
-    __del__ = property(operator.attrgetter("_free"))
-
     def __init__(self, file: File, memory: Bytes) -> None:
-        self._free: Callable[[], object] = functools.partial(memory.__setitem__, 0, FREE)
+        super().__init__(functools.partial(memory.__setitem__, 0, FREE))
         self.__array_interface__ = memory.__array_interface__
         self._file: File | None = file
         self.memory = memory
@@ -47,7 +42,7 @@ class _KeptSlot:
     def make_private(self) -> None:
         """Turn it into ordinary memory, with no copy. Its worker never writes to the slot again."""
         if self._file is not None:
-            self._free = int  # there is nothing left to do
+            self.finalize = int  # there is nothing left to do
             self.memory[0] = GIVEN_UP
             mappings.make_private(self._file, self.memory)
             self._file = None
@@ -55,13 +50,13 @@ class _KeptSlot:
 
 class _KeptSlots(ForkAware):
     def __init__(self) -> None:
-        self._slots: weakref.WeakSet[_KeptSlot] = weakref.WeakSet()
+        self._slots: WeakSet[_KeptSlot] = WeakSet()
         super().__init__()
 
     def keep(self, address: memfiles.Address, memory: Bytes) -> Bytes | None:
         """The slot's memory, which stays busy while anything refers to it. None if the batch has to be copied."""
         with self.mutex, contextlib.suppress(OSError):  # the worker has ended, or there is no descriptor to spare
-            if len(self._slots) < MOST_KEPT_SLOTS:
+            if len(self._slots.values()) < MOST_KEPT_SLOTS:
                 self._slots.add(slot := _KeptSlot(address.open(), memory))
                 return np.asarray(slot)
         return None
@@ -70,7 +65,7 @@ class _KeptSlots(ForkAware):
         """Those that have these mappings, or all."""
         with self.mutex:
             ids = None if memories is None else set(map(id, memories))
-            for slot in list(self._slots):
+            for slot in self._slots.values():
                 if ids is None or id(slot.memory) in ids:
                     slot.make_private()
 
@@ -91,7 +86,8 @@ class Inbox:
         #: Slots stay mapped, because mapping one costs as much as copying it.
         self._slots: dict[memfiles.Address, Bytes] = {}
         self._buffers = BufferPool(_MOST_IDLE_BUFFERS)
-        _inboxes.update(dict.fromkeys(self.awaited, self))
+        for worker in self.awaited:
+            _inboxes[worker] = self
 
     def close(self) -> None:
         """The workers have ended, so the batches that the loop still has need no descriptor any more."""
@@ -126,7 +122,7 @@ class Inbox:
         return copy
 
 
-_inboxes: weakref.WeakValueDictionary[int, Inbox] = weakref.WeakValueDictionary()
+_inboxes: WeakValues[int, Inbox] = WeakValues()
 
 
 def _note_arrival(worker: int) -> Inbox:

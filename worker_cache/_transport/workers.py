@@ -6,13 +6,13 @@ import multiprocessing
 import os
 import pickle
 from collections.abc import Callable, Iterator
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
 from worker_cache._errors import LoaderError
 from worker_cache._records import shared_state
+from worker_cache._system import finalizers, interrupts
 from worker_cache._system.offsets import separate_offsets
 from worker_cache._system.semaphores import unlink_semaphores
 from worker_cache._torch import loaders
@@ -20,6 +20,10 @@ from worker_cache._transport import failures
 from worker_cache._transport.collate import Sender, prepare_worker
 from worker_cache._transport.descriptors import ensure_room_for
 from worker_cache._transport.inbox import Inbox
+
+_END = object()
+#: torch's iterators that a forked child has got from its parent. Dropping one would end the parent's workers.
+_inherited: list[object] = []
 
 
 class StandIn:
@@ -44,6 +48,41 @@ class _WorkerInit:
             self._worker_init_fn(worker_id)
 
 
+class _Started:
+    """One start of the workers."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        others = multiprocessing.active_children()
+        # A copy, because a loader would keep the iterator of persistent workers alive.
+        self.batches: Iterator[Any] = iter(loaders.plain_copy(loader))
+        self.processes = [child for child in multiprocessing.active_children() if child not in others]
+        self.inbox = Inbox(process.pid or 0 for process in self.processes)
+        self.semaphores_have_names = True
+        self.pid = os.getpid()
+        #: Whether a call to torch has not returned. After a Ctrl-C in one, half a batch may be left in its queue.
+        self.is_in_a_call = False
+        interrupts.defer_in_queues_of(self.batches)
+
+    def call(self, function: Callable[..., Any], argument: Any) -> Any:
+        self.is_in_a_call = True
+        try:
+            result = function(self.batches, argument)
+        except Exception:
+            self.is_in_a_call = False
+            raise
+        self.is_in_a_call = False
+        return result
+
+    def end(self) -> None:
+        if self.pid != os.getpid():
+            _inherited.append(self.batches)
+            return
+        # Dropping torch's iterator runs finalizers, its own and those of its queues.
+        with interrupts.Deferred():
+            loaders.shut_down(self.batches)
+            self.batches, self.processes = iter(()), []
+
+
 class Workers:
     """The workers of a loader. Each `iter` begins an epoch, with the same workers if the loader's are persistent."""
 
@@ -51,57 +90,67 @@ class Workers:
         self._loader = loaders.plain_copy(
             loader, collate_fn=Sender(loader.collate_fn), worker_init_fn=_WorkerInit(loader.worker_init_fn)
         )
-        self._batches: Iterator[Any] = iter(())
-        self._processes: list[BaseProcess] = []
-        self._inbox: Inbox | None = None
-        self._semaphores_have_names = False
+        self._started: _Started | None = None
+        self._finalizer: object = None
         self._offsets = separate_offsets()
 
+    @property
+    def can_go_on(self) -> bool:
+        return self._started is not None and self._started.pid == os.getpid() and not self._started.is_in_a_call
+
+    @property
+    def torchs_iterator(self) -> Iterator[Any] | None:
+        return None if self._started is None else self._started.batches
+
     def __iter__(self) -> Iterator[Any]:
-        if self._processes and self._loader.persistent_workers:
-            self._batches = iter(self._loader)
+        if self._started is not None and self.can_go_on and self._loader.persistent_workers:
+            self._started.call(loaders.begin_again, self._loader)
         else:
+            self.close()
             self._start()
         return _Epoch(self)
 
     def _start(self) -> None:
         ensure_room_for(self._loader.num_workers)
-        others = multiprocessing.active_children()
         try:
-            self._batches = iter(self._loader)
+            # Python drops an interrupt that strikes in any library's handler for a fork.
+            with interrupts.Deferred():
+                self._started = _Started(self._loader)
+                self._finalizer = finalizers.finalizer(self._started.end)
         except (TypeError, AttributeError, pickle.PicklingError) as error:
             if (explanation := failures.explain_start(error)) is None:
                 raise
             raise LoaderError(explanation) from error
-        self._processes = [child for child in multiprocessing.active_children() if child not in others]
-        self._inbox = Inbox(process.pid or 0 for process in self._processes)
-        self._semaphores_have_names = True
 
     def next_batch(self) -> Any:
+        started = self._started
+        if started is None:
+            raise StopIteration
+        if started.pid != os.getpid():
+            raise LoaderError("this epoch's workers belong to the parent process. Call iter(loader) in the child.")
         try:
-            batch = next(self._batches)
-        except StopIteration:
-            if not self._loader.persistent_workers:
-                self.close()
-            raise
+            batch = started.call(next, _END)
         except RuntimeError as error:
-            if (explanation := failures.explain_batch(error, self._processes)) is None:
+            if (explanation := failures.explain_batch(error, started.processes)) is None:
                 raise
             raise LoaderError(explanation) from error
         finally:
             shared_state.deliver_warnings()
+        if batch is _END:
+            if not self._loader.persistent_workers:
+                self.close()
+            raise StopIteration
         # A worker that has sent a batch has opened the queues, so their names are no longer needed.
-        if self._semaphores_have_names and self._inbox is not None and not self._inbox.awaited:
-            self._semaphores_have_names = False
-            unlink_semaphores(self._batches)
+        if started.semaphores_have_names and not started.inbox.awaited:
+            started.semaphores_have_names = False
+            unlink_semaphores(started.batches)
         return batch
 
     def close(self) -> None:
-        loaders.shut_down(self._batches)
-        loaders.keep_iterator(self._loader, None)
-        if self._inbox is not None:
-            self._inbox.close()
-        self._batches, self._processes, self._inbox = iter(()), [], None
+        if self._started is not None:
+            self._started.end()
+            self._started.inbox.close()
+        self._started = self._finalizer = None
 
 
 class _Epoch(Iterator[Any]):
