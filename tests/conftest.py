@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 
@@ -22,6 +23,12 @@ os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
 # Tests fork, which OpenMP's threads do not survive.
 torch.set_num_threads(1)
 multiprocessing.set_forkserver_preload(PRELOAD)
+
+
+def pytest_collection_finish():
+    """Otherwise every collection, also in each forked child, would visit all that the tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
