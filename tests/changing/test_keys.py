@@ -15,7 +15,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import LOADERS, QUICK_START_METHODS, Made, assert_same, cache_warnings, filled
+from support import LOADERS, QUICK_START_METHODS, Made, TorchLoader, assert_same, cache_warnings, filled
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
@@ -236,7 +236,7 @@ class Counting(Scans):
         return super().key(index)
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", [DataLoader, pytest.param(TorchLoader, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("method", QUICK_START_METHODS)
 def test_keys_are_resolved_once_and_not_in_the_workers(loader, method, cache_dir, tally):
     scans = Counting(range(20), tally=tally)

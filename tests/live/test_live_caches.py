@@ -64,6 +64,7 @@ class Crops:
 
 
 @pytest.mark.parametrize("only", [None, "load"])
+@pytest.mark.parametrize("backend", ["mmap", pytest.param("lmdb", marks=pytest.mark.soak)])
 @pytest.mark.parametrize("method", QUICK_START_METHODS)
 def test_warming_then_training(paths, cache_dir, backend, method, only):
     dataset = CachedDataset(Crops(paths), cache_dir, backend=backend, only=only)

@@ -248,6 +248,9 @@ def test_an_error_takes_the_place_of_its_batch_and_the_epoch_goes_on(place, indi
             ours, theirs = DataLoader(cached, 3, **options), TorchLoader(plain, 3, **options)
             for _ in range(2):
                 assert_same(outcomes(ours), outcomes(theirs))
+            # Left to the collector, as they are after an error, torch takes five seconds to end each worker.
+            for loader in (ours, theirs) if options.get("persistent_workers") else ():
+                loader._iterator._shutdown_workers()
 
 
 class Stall:

@@ -12,14 +12,14 @@ class DatasetCopy:
     """All that decides the batches of a loader's caches, as it is when this is made."""
 
     def __init__(self, caches: Caches) -> None:
-        self._indices = list(map(_indices_of, caches.subsets))
+        self._chosen = list(map(_indices_of, caches.subsets))
         self._members = [(view.cache, _state_of(view)) for view in caches.views]
 
     def differs_from(self, other: DatasetCopy) -> bool:
         """A member that has gone to another cache, as after a split that did not hold, has done so in all processes."""
         pairs = zip(self._members, other._members, strict=False)
         has_other_members = any(own[0] is theirs[0] and own[1] != theirs[1] for own, theirs in pairs)
-        return has_other_members or len(self._members) != len(other._members) or self._indices != other._indices
+        return has_other_members or len(self._members) != len(other._members) or self._chosen != other._chosen
 
 
 def _state_of(view: CacheView) -> object:

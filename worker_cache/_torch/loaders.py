@@ -38,13 +38,6 @@ def shut_down(iterator: object) -> None:
         method()
 
 
-def begin_again(iterator: object, loader: DataLoader[Any]) -> None:
-    """Begin another epoch of persistent workers."""
-    copy = plain_copy(loader)
-    keep_iterator(copy, iterator)
-    iter(copy)
-
-
 def pass_on_length(loader: DataLoader[Any], iterator: object) -> None:
     """An iterator warns when a stream yields more than the length that the program has been told."""
     name = "_IterableDataset_len_called"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
@@ -53,8 +53,9 @@ class _Started:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         others = multiprocessing.active_children()
-        # A copy, because a loader would keep the iterator of persistent workers alive.
-        self.batches: Iterator[Any] = iter(loaders.plain_copy(loader))
+        #: A copy for this start alone, because it keeps the iterator of persistent workers.
+        self.loader: Iterable[Any] = loaders.plain_copy(loader)
+        self.batches: Iterator[Any] = iter(self.loader)
         self.processes = [child for child in multiprocessing.active_children() if child not in others]
         self.inbox = Inbox(process.pid or 0 for process in self.processes)
         self.semaphores_have_names = True
@@ -63,10 +64,10 @@ class _Started:
         self.is_in_a_call = False
         interrupts.defer_in_queues_of(self.batches)
 
-    def call(self, function: Callable[..., Any], argument: Any) -> Any:
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         self.is_in_a_call = True
         try:
-            result = function(self.batches, argument)
+            result = function(*arguments)
         except Exception:
             self.is_in_a_call = False
             raise
@@ -80,7 +81,7 @@ class _Started:
         # Dropping torch's iterator runs finalizers, its own and those of its queues.
         with interrupts.Deferred():
             loaders.shut_down(self.batches)
-            self.batches, self.processes = iter(()), []
+            self.loader, self.batches, self.processes = (), iter(()), []
 
 
 class Workers:
@@ -104,7 +105,7 @@ class Workers:
 
     def __iter__(self) -> Iterator[Any]:
         if self._started is not None and self.can_go_on and self._loader.persistent_workers:
-            self._started.call(loaders.begin_again, self._loader)
+            self._started.call(iter, self._started.loader)
         else:
             self.close()
             self._start()
@@ -129,7 +130,7 @@ class Workers:
         if started.pid != os.getpid():
             raise LoaderError("this epoch's workers belong to the parent process. Call iter(loader) in the child.")
         try:
-            batch = started.call(next, _END)
+            batch = started.call(next, started.batches, _END)
         except RuntimeError as error:
             if (explanation := failures.explain_batch(error, started.processes)) is None:
                 raise
