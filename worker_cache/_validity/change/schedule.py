@@ -73,7 +73,7 @@ class TableSchedule:
             seen = self._seen = bytearray(self._keys_known)
         elif not self._is_fresh:
             self._take_turns()
-        self._is_fresh = False
+        self._is_fresh &= not places
         for place in places if seen is not None else ():
             seen[place] = 1  # type: ignore[index]
 
