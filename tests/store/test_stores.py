@@ -1,7 +1,11 @@
 """One suite for both stores."""
 
+import contextlib
+import os
 import random
+import signal
 import threading
+import time
 
 import pytest
 from support import Child, isolated
@@ -109,3 +113,32 @@ def test_random_concurrent_operations_match_a_dict(open_store):
     assert {*folder.store.dense_keys().tolist(), *folder.store.named_keys().tolist()} == set(model)
     assert {key: get(folder.store, key) for key in model} == model
     assert get(open_store(read_only=True).store, next(iter(model)))  # a fresh look passes the structure check
+
+
+@pytest.mark.parametrize("backend", ["lmdb"])
+@pytest.mark.parametrize("reconnects", [False, True])
+def test_a_process_that_is_stopped_at_any_moment_holds_up_no_reader(open_store, reconnects):
+    folder = open_store()
+    folder.store.write(0, b"value")
+
+    def read_for_ever():
+        while get(folder.store, 0):
+            if reconnects:
+                folder.store.before_fork()
+
+    def read_while_it_is_stopped(pid):
+        rng, values = random.Random(0), set()
+        for _ in range(600 if reconnects else 3000):
+            folder.store.before_fork()
+            os.kill(pid, signal.SIGCONT)
+            time.sleep(rng.uniform(0, 3e-4))
+            os.kill(pid, signal.SIGSTOP)
+            with contextlib.suppress(TimeoutError):  # a cache then reads uncached
+                values.add(get(folder.store, 0))
+        return values
+
+    other = Child(read_for_ever)
+    try:
+        assert isolated(read_while_it_is_stopped, other.pid) == {b"value"}
+    finally:
+        other.kill()

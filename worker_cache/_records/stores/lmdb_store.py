@@ -10,7 +10,7 @@ import math
 import mmap
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,6 +29,7 @@ from worker_cache._system.locks import Locks
 
 FILES = ("data.mdb", "lock.mdb", "draft.mdb")
 
+_CONNECT_LOCK = 4
 _READERS = 510
 _LOCK_FILE_SIZE = 128 + 64 * _READERS
 _SMALLEST_MAP = 1 << 30
@@ -147,7 +148,8 @@ class LmdbStore(ForkAware):
             metasync=False,
             mode=0o666,
             max_readers=_READERS,
-            max_spare_txns=0,
+            # A spare transaction keeps its reader slot, so that later reads take none of LMDB's locks.
+            max_spare_txns=1,
             readahead=self._seen.st_size < space.memory_space()[1] // 2,
             **_ENGINE,
         )
@@ -155,9 +157,8 @@ class LmdbStore(ForkAware):
             raise FileNotFoundError(errno.ENOENT, "the store was cleared")
         if self._locks is not None:
             self._env.reader_check()
-        if not self._structure_checked:
-            _retried(self._check_structure)
-            self._structure_checked = True
+        with self._env.begin():
+            pass  # this takes the reader slot
 
     def _check_structure(self) -> None:
         # A reader keeps the pages of its own and all later transactions from being reused.
@@ -205,7 +206,11 @@ class LmdbStore(ForkAware):
         for _ in range(32):
             try:
                 if self._env is None:
-                    self._connect()
+                    with self._unless_stalled(_CONNECT_LOCK):
+                        self._connect()
+                if not self._structure_checked:
+                    _retried(self._check_structure)
+                    self._structure_checked = True
                 with self._env.begin(write=write, buffers=True) as transaction:
                     return action(transaction.cursor())
             except (lmdb.MapFullError, lmdb.MapResizedError):
@@ -256,11 +261,16 @@ class LmdbStore(ForkAware):
                 return
             cursor.put(prefix + revision, record)
 
-        # LMDB's own mutex waits for ever on a stopped writer. Ours does not.
-        with self._locks.holding(WRITE_LOCK) as held:
-            if not held:
-                raise TimeoutError("another process is stalled while writing")
+        with self._unless_stalled(WRITE_LOCK):
             self._transact(put, write=True)
+
+    @contextlib.contextmanager
+    def _unless_stalled(self, lock: int) -> Iterator[None]:
+        """LMDB's own locks wait for ever on a stopped process. So we take one of ours first, which does not."""
+        with contextlib.nullcontext(True) if self._locks is None else self._locks.holding(lock) as held:
+            if not held:
+                raise TimeoutError("another process is stalled while using it")
+            yield
 
     def _keys(self) -> NDArray[np.uint64]:
         """Every stored key, as two big-endian halves."""
