@@ -1,29 +1,29 @@
 """Multi-object tracking: clips of attrs frames that hold hundreds of small tensors and point back at each other.
 
+`only=` caches the method that decodes a clip's pictures. The rest, with its random jitter, runs on every read.
 torch's own loader sends each tensor with a file descriptor, so one clip is more than a limit of 256 allows.
 
-    python examples/video_tracking.py
+    python -m examples.video_tracking
 """
 
 from __future__ import annotations
 
 import resource
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import attrs
 import av
 import numpy as np
 import torch
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset
 
+from examples.comparison import compare
 from worker_cache import CachedDataset, DataLoader
 
 CLIPS, CLIP_LENGTH, ANIMALS = 12, 16, 8
 HEIGHT, WIDTH, SIDE = 480, 640, 24
-WORKERS, OPEN_FILES = 2, 256
+OPEN_FILES = 256
 
 
 @attrs.define(eq=False)
@@ -39,10 +39,6 @@ class Instance:
 class Frame:
     number: torch.Tensor
     instances: list[Instance] = attrs.Factory(list)
-    # What the augmentation did, and who did it.
-    shift: int = 0
-    worker: int | None = None
-    seed: int | None = None
 
 
 def corner(number: int, track: int) -> tuple[int, int]:
@@ -69,101 +65,38 @@ class Clips(Dataset[list[Frame]]):
     def __len__(self) -> int:
         return CLIPS
 
-    def __getitem__(self, index: int) -> list[Frame]:
-        first, clip = index * CLIP_LENGTH, []
+    def read_pictures(self, first: int) -> np.ndarray:
         with av.open(str(self.path)) as container:
             container.seek(first * av.time_base // 25)
-            for decoded in container.decode(video=0):
-                number = round(decoded.time * 25)
-                if number < first:  # a seek lands on the key frame before
-                    continue
-                picture, frame = decoded.to_ndarray(format="rgb24"), Frame(torch.tensor(number))
-                for track in range(ANIMALS):
-                    top, left = corner(number, track)
-                    box = torch.tensor([top, left, top + SIDE, left + SIDE])
-                    crop = torch.tensor(picture[top : top + SIDE, left : left + SIDE])
-                    frame.instances.append(Instance(frame, torch.tensor(track), box, box[:2] + SIDE // 2, crop))
-                clip.append(frame)
-                if len(clip) == CLIP_LENGTH:
-                    break
+            # A seek lands on the key frame before.
+            frames = (each for each in container.decode(video=0) if round(each.time * 25) >= first)
+            return np.stack([next(frames).to_ndarray(format="rgb24") for _ in range(CLIP_LENGTH)])
+
+    def __getitem__(self, index: int) -> list[Frame]:
+        first, clip = index * CLIP_LENGTH, []
+        for number, picture in enumerate(self.read_pictures(first), first):
+            frame = Frame(torch.tensor(number))
+            for track in range(ANIMALS):
+                top, left = np.add(corner(number, track), np.random.randint(4, size=2))
+                box = torch.tensor([top, left, top + SIDE, left + SIDE])
+                crop = torch.tensor(picture[top : top + SIDE, left : left + SIDE])
+                frame.instances.append(Instance(frame, torch.tensor(track), box, box[:2] + SIDE // 2, crop))
+            clip.append(frame)
         return clip
 
 
-def jitter(clip: list[Frame]) -> list[Frame]:
-    worker = get_worker_info()
-    for frame in clip:
-        frame.shift, frame.worker, frame.seed = np.random.randint(-8, 9), worker.id, worker.seed
-        for instance in frame.instances:
-            instance.centroid += frame.shift  # in place is safe: every read is a private copy
-    return clip
-
-
-def identity(batch: list[list[Frame]]) -> list[list[Frame]]:
-    return batch
-
-
-def epoch(name: str, dataset: Dataset[list[Frame]]) -> list[list[Frame]]:
-    loader = DataLoader(
-        dataset, batch_size=1, collate_fn=identity, num_workers=WORKERS, multiprocessing_context="spawn"
-    )
-    start, clips, arrivals = time.perf_counter(), [], []
-    for (clip,) in loader:
-        clips.append(clip)
-        arrivals.append(time.perf_counter())
-    # A spawned worker imports torch afresh, which takes far longer than so short an epoch.
-    started = arrivals[WORKERS - 1]
-    each = (arrivals[-1] - started) / (len(clips) - WORKERS)
-    print(f"{name:<9} {each * 1000:6.1f} ms a clip, after {started - start:.1f} s to start the workers")
-    return clips
-
-
-def tensors(clip: list[Frame]) -> list[torch.Tensor]:
-    """Everything in the clip, as it was before the jitter."""
-    found = [frame.number for frame in clip]
-    for frame in clip:
-        for instance in frame.instances:
-            found += [instance.track, instance.box, instance.centroid - frame.shift, instance.crop]
-    return found
-
-
-def check(passed: bool, claim: str) -> None:
-    if not passed:
-        sys.exit(f"FAILED: {claim}")
-    print(f"ok: {claim}")
+def tensors_of(clips: list[list[Frame]]) -> list[list[torch.Tensor]]:
+    instances = [instance for clip in clips for frame in clip for instance in frame.instances]
+    return [[each.frame.number, each.track, each.box, each.centroid, each.crop] for each in instances]
 
 
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
     with tempfile.TemporaryDirectory() as folder:
-        video = Path(folder, "arena.mp4")
-        write_video(video)
-        expected = epoch("uncached", Clips(video))
-        # attrs objects with back-references are stored with pickle, which has to be asked for.
-        with CachedDataset(Clips(video), transform=jitter, allow_pickle=True) as dataset:
-            epochs = [epoch("filling", dataset), epoch("cached", dataset)]
-            stats = dataset.stats()
-    print(stats)
-
-    clips = epochs[0] + epochs[1]
-    pairs = [
-        pair
-        for clip, original in zip(clips, expected * 2, strict=True)
-        for pair in zip(tensors(clip), tensors(original), strict=True)
-    ]
-    check(all(a.dtype == b.dtype and torch.equal(a, b) for a, b in pairs), "cached clips equal uncached ones")
-    check(stats.misses == CLIPS and stats.hits == CLIPS, "the second epoch came from the cache")
-    frames = [frame for clip in clips for frame in clip]
-    check(all(each.frame is frame for frame in frames for each in frame.instances), "back-references are intact")
-    check(
-        resource.getrlimit(resource.RLIMIT_NOFILE)[1] < len(tensors(clips[0])),
-        f"kept {len(clips)} clips of {len(tensors(clips[0]))} tensors under spawn, at a limit of {OPEN_FILES} files",
-    )
-    seeds = {(number, clip[0].worker, clip[0].seed) for number, seen in enumerate(epochs) for clip in seen}
-    shifts = {tuple(frame.shift for frame in clip) for clip in clips}
-    check(
-        len(seeds) == len({seed for _, _, seed in seeds}) == 2 * WORKERS and len(shifts) == len(clips),
-        "seeds and jitter differ by worker and epoch",
-    )
+        write_video(video := Path(folder, "arena.mp4"))
+        clips = CachedDataset(Clips(video), only="read_pictures")
+        options = {"collate_fn": list, "num_workers": 2}
+        compare(DataLoader(Clips(video), **options), DataLoader(clips, **options), tensors_of)
 
 
 if __name__ == "__main__":

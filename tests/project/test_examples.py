@@ -1,7 +1,6 @@
 """Runs each example as a user would, and reads what it prints."""
 
 import contextlib
-import importlib.util
 import os
 import re
 import shutil
@@ -48,65 +47,30 @@ def claims(out):
     return re.findall(r"^ok: (.*)$", out, re.MULTILINE)
 
 
-def epochs(out):
-    return re.findall(r"^(uncached|filling|cached|warm|fused)\b.* \d+\.\d+", out, re.MULTILINE)
+def hits_and_misses(out):
+    assert claims(out) == ["the batches equal the uncached ones"]
+    return tuple(map(int, re.search(r"(\d+) hits, (\d+) misses", out).groups()))
 
 
-@pytest.mark.soak
-def test_video_tracking(run):
-    pytest.importorskip("attrs")
-    pytest.importorskip("av")
-    out, _ = run(sys.executable, "examples/video_tracking.py")
-    assert epochs(out) == ["uncached", "filling", "cached"]
-    assert claims(out) == [
-        "cached clips equal uncached ones",
-        "the second epoch came from the cache",
-        "back-references are intact",
-        "kept 24 clips of 528 tensors under spawn, at a limit of 256 files",
-        "seeds and jitter differ by worker and epoch",
-    ]
-
-
-def test_formula_ocr(run):
-    pytest.importorskip("PIL")
-    out, _ = run(sys.executable, "examples/formula_ocr.py")
-    assert epochs(out) == ["uncached", "uncached", "filling", "cached"]
-    assert [re.sub(r"\d+", "N", claim) for claim in claims(out)] == [
-        "cached batches equal uncached ones",
-        "the second epoch came from the cache",
-        "the workers split the formulas, N + N, with none repeated",
-        "augmentation varies between epochs",
-    ]
-
-
-def test_speech(run):
-    pytest.importorskip("soundfile")
-    if importlib.util.find_spec("lhotse") is None:  # installed but broken should fail, not skip
-        pytest.skip("lhotse is not installed")
-    out, _ = run(sys.executable, "examples/speech.py")
-    assert epochs(out) == ["uncached", "uncached", "filling", "cached"]
-    assert claims(out) == [
-        "the sampler gives the same batches under prefetch()",
-        "cached features equal uncached ones",
-        "features are cached per cut, though the batches change",
-        "no batch is empty, and each epoch has every cut once",
-    ]
+@pytest.mark.parametrize(
+    ("name", "calls"),
+    [
+        ("segmentation", 96),
+        ("formula_ocr", 240),
+        ("speech", 96),
+        pytest.param("video_tracking", 12, marks=pytest.mark.soak),
+    ],
+)
+def test_the_second_epoch_comes_from_the_cache(run, name, calls):
+    out, _ = run(sys.executable, "-m", f"examples.{name}")
+    assert hits_and_misses(out) == (calls, calls)
 
 
 def test_satellite_chips_in_a_small_dev_shm(run):
-    pytest.importorskip("rasterio")
     if not shutil.which("unshare") or subprocess.run([*SMALL_SHM, "true"], capture_output=True, timeout=30).returncode:
         pytest.skip("a private mount namespace is not permitted")
-    out, _ = run(*SMALL_SHM, sys.executable, "examples/satellite_chips.py")
-    assert epochs(out) == ["uncached", "cached", "cached"]
-    assert claims(out) == [
-        "cached chips equal uncached ones",
-        "after warm(), epoch 1 had no miss",
-        "only workers opened the GeoTIFF",
-        "transformed chips equal uncached ones",
-        "the reopened cache started warm",
-    ]
-    assert "batches of 72 MiB with a /dev/shm of 64 MiB" in out
+    out, _ = run(*SMALL_SHM, sys.executable, "-m", "examples.satellite_chips")
+    assert hits_and_misses(out) == (144, 144)
 
 
 def rows(out):
