@@ -14,7 +14,7 @@ from worker_cache._loader import threads
 from worker_cache._system import limits
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 ARCHITECTURE = ROOT / "docs/architecture.md"
 #: What the snippets leave to the reader.
 PRELUDE = """
@@ -48,6 +48,23 @@ photo_files = [f"photos/cats/{number}.png" for number in range(4)]
 for path in photo_files:
     PIL.Image.new("RGB", (40, 30)).save(path)
 
+mask_files = [f"{number}.png" for number in range(4)]
+for path in mask_files:
+    PIL.Image.new("L", (40, 30)).save(path)
+
+import av, soundfile
+sound_files, video_files = ["speech.flac"], ["film.mp4"]
+soundfile.write("speech.flac", numpy.random.default_rng(0).normal(0, 0.1, 16000), 16000)
+with av.open("film.mp4", "w") as film:
+    track = film.add_stream("mpeg4", width=64, height=48)
+    for number in range(16):
+        film.mux(track.encode(av.VideoFrame.from_ndarray(numpy.full((48, 64, 3), number, "uint8"))))
+    film.mux(track.encode())
+
+texts = ["a short text", "a somewhat longer one"]
+def tokenize(text):
+    return list(text.encode())
+
 class MyStream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return ((decode(path), 0) for path in paths)
@@ -66,8 +83,14 @@ def test_the_code_runs(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_resolve(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{path}#{anchor}"
+
+
+def anchors_of(page):
+    titles = re.findall(r"^#+ (.*)$", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 def test_the_architecture_names_each_file_that_a_gathered_batch_visits(monkeypatch):
