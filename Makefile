@@ -38,18 +38,19 @@ bench:
 # FFCV builds only with a C++ compiler, pkg-config and the headers of OpenCV and libturbojpeg.
 bench-recipes: .venv-bench/ready
 	.venv-bench/bin/pip install --no-deps -r benchmarks/recipes/requirements.txt
-	.venv-bench/bin/python -m benchmarks.recipes --chart build/warm-epoch.png
+	.venv-bench/bin/python -m benchmarks.recipes
 	.venv-bench/bin/python -m benchmarks.recipes.augmented
 	.venv-bench/bin/python -m benchmarks.recipes.compiling
 	.venv-bench/bin/python -m benchmarks.recipes.partly_stored
 	.venv-bench/bin/python -m benchmarks.recipes.kernel_share
 	.venv-bench/bin/python -m benchmarks.recipes.learning
+	.venv-bench/bin/python -m benchmarks.recipes.chart
 
 bench-peers: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.peers $(ARGS)
 
 bench-own: .venv-bench/ready
-	set -e; for name in gather augment live changing volumes windows encoder shards filling cold scale releases; do .venv-bench/bin/python -m benchmarks.$$name; done
+	set -e; for name in gather live changing volumes windows encoder shards cold scale; do .venv-bench/bin/python -m benchmarks.$$name; done
 
 .venv-demo/ready .venv-dev/ready: .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*

@@ -9,8 +9,9 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import av
 import nibabel
 import numpy as np
 import scipy.ndimage
@@ -23,7 +24,7 @@ from torchvision.transforms import functional
 from benchmarks.timing import consume, race, report
 from worker_cache import CachedDataset, DataLoader
 
-RATE = 16_000
+RATE, FRAMES = 16_000, 120
 
 
 class Files(torch.utils.data.Dataset[Any]):
@@ -52,6 +53,18 @@ def write_sound(path: Path, noise: np.random.Generator) -> None:
     soundfile.write(path, scipy.ndimage.gaussian_filter1d(noise.normal(0, 0.2, 15 * RATE), 2), RATE)
 
 
+def write_video(path: Path, noise: np.random.Generator) -> None:
+    """A pan across a photograph."""
+    scene = np.asarray(Image.fromarray(skimage.data.astronaut()).resize((1024, 1024), Image.Resampling.BICUBIC))
+    top = noise.integers(1024 - 360)
+    with av.open(path, "w") as video:
+        track = video.add_stream("h264", rate=30, width=640, height=360)
+        for left in range(0, 3 * FRAMES, 3):
+            frame = np.ascontiguousarray(scene[top : top + 360, left : left + 640])
+            video.mux(track.encode(av.VideoFrame.from_ndarray(frame)))
+        video.mux(track.encode())
+
+
 def crop(path: Path) -> torch.Tensor:
     image = Image.open(path).convert("RGB")
     x, y = random.randrange(image.width - 192), random.randrange(image.height - 192)
@@ -69,6 +82,17 @@ def cut(path: Path) -> torch.Tensor:
     return torch.from_numpy(soundfile.read(path, frames=4 * RATE, start=start, dtype="float32")[0])
 
 
+def load_video(path: Path) -> np.ndarray:
+    with av.open(path) as video:
+        frames = video.decode(video=0)
+        return np.stack([frame.to_ndarray(format="rgb24", width=224, height=126) for frame in frames])
+
+
+def clip(path: Path) -> torch.Tensor:
+    start = random.randrange(FRAMES - 16)
+    return torch.from_numpy(load_video(path)[start : start + 16].copy())
+
+
 def resized(path: Path) -> torch.Tensor:
     """As in the recipes for detection: a random scale and a flip, then padding to one size."""
     image, side = Image.open(path).convert("RGB"), random.randrange(480, 801, 32)
@@ -82,31 +106,38 @@ def thumbnail(path: Path) -> torch.Tensor:
     return functional.pil_to_tensor(functional.hflip(image) if random.random() < 0.5 else image)
 
 
-#: The files' ending, their number, the samples in an epoch, the batch size, and how a file is written and read.
+class Workload(NamedTuple):
+    ending: str
+    files: int
+    samples: int
+    batch_size: int
+    write: Callable[[Path, np.random.Generator], None]
+    read: Callable[[Path], torch.Tensor]
+    only: Callable[[Path], Any] | None = None
+
+
+def photographs(width: int, height: int) -> Callable[[Path, np.random.Generator], None]:
+    return functools.partial(write_photograph, (width, height))
+
+
 WORKLOADS = {
-    "192 px crops of 2K PNGs": (".png", 16, 96, 8, functools.partial(write_photograph, (2040, 1356)), crop),
-    "96^3 patches of 256x256x160 volumes": (".nii.gz", 4, 48, 4, write_volume, patch),
-    "4 s cuts of 15 s of FLAC": (".flac", 128, 4096, 32, write_sound, cut),
-    "detection: JPEGs with live resizing": (
-        ".jpg",
-        128,
-        384,
-        8,
-        functools.partial(write_photograph, (640, 480)),
-        resized,
-    ),
-    "nothing to cache: cuts of WAV": (".wav", 128, 8192, 32, write_sound, cut),
-    "nothing to gain: 16 px PNGs": (".png", 512, 16384, 128, functools.partial(write_photograph, (16, 16)), thumbnail),
+    "192 px crops of 2K PNGs": Workload(".png", 16, 96, 8, photographs(2040, 1356), crop),
+    "96^3 patches of 256x256x160 volumes": Workload(".nii.gz", 4, 48, 4, write_volume, patch),
+    "4 s cuts of 15 s of FLAC": Workload(".flac", 128, 4096, 32, write_sound, cut),
+    "16 frames of 4 s of H.264": Workload(".mp4", 4, 48, 4, write_video, clip, only=load_video),
+    "detection: JPEGs with live resizing": Workload(".jpg", 128, 384, 8, photographs(640, 480), resized),
+    "nothing to cache: cuts of WAV": Workload(".wav", 128, 8192, 32, write_sound, cut),
+    "nothing to gain: 16 px PNGs": Workload(".png", 512, 16384, 128, photographs(16, 16), thumbnail),
 }
 
 
 def measure(title: str, folder: Path) -> None:
-    ending, count, length, batch_size, write, read = WORKLOADS[title]
+    ending, count, length, batch_size, write, read, only = WORKLOADS[title]
     paths = [folder / f"{number}{ending}" for number in range(count)]
     for number, path in enumerate(paths):
         write(path, np.random.default_rng(number))
     plain = Files(paths, length, read)
-    cached = CachedDataset(Files(paths, length, read), folder / "cache")
+    cached = CachedDataset(Files(paths, length, read), folder / "cache", only=only)
     for index in range(count):
         samples = [(random.seed(index), each[index][0])[1] for each in (plain, cached)]
         if not torch.equal(*samples):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from benchmarks.photos import cut_like_imagenet
-from benchmarks.recipes import epochs, with_ffcv, with_turboloader
+from benchmarks.recipes import chart, epochs, with_ffcv, with_turboloader
 from benchmarks.recipes.epochs import WORKERS
 from benchmarks.recipes.workloads import JPEGS, MEAN, STD, WORKLOADS, Workload
 from benchmarks.timing import race, report
@@ -40,7 +39,7 @@ class InRam(Dataset[tuple[torch.Tensor, int]]):
         return self.transform(image), label
 
 
-def measure(name: str, jpegs: Path, rounds: int) -> dict[str, float]:
+def measure(name: str, jpegs: Path, rounds: int) -> None:
     workload = WORKLOADS[name]
     dataset = workload.with_steps(jpegs)
     bare = workload.dataset(jpegs, None)
@@ -74,23 +73,19 @@ def measure(name: str, jpegs: Path, rounds: int) -> dict[str, float]:
     report(title, seconds, len(dataset))
     if FFCV in seconds:
         report("Against FFCV", {label: seconds[label] for label in (FFCV, FUSED)}, len(dataset))
-    return {label: len(dataset) / statistics.median(times) for label, times in seconds.items()}
+    chart.save(name, seconds, len(dataset))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.recipes", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--chart", type=Path, help="draw the first two recipes into this PNG file")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         cut_like_imagenet(folder, JPEGS)
         print(f"JPEGs: {sum(path.stat().st_size for path in Path(folder).rglob('*.jpg')) / 1e6:,.0f} MB")
-        rates = {WORKLOADS[name].title: measure(name, Path(folder), arguments.rounds) for name in arguments.only}
-    if arguments.chart:
-        from benchmarks.recipes import chart
-
-        chart.draw(dict(list(rates.items())[:2]), arguments.chart)
+        for name in arguments.only:
+            measure(name, Path(folder), arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from benchmarks.photos import cut_like_imagenet
-from benchmarks.recipes import epochs
+from benchmarks.recipes import chart, epochs
 from benchmarks.recipes.workloads import JPEGS, MEAN, STD
 from benchmarks.timing import race, report
 from worker_cache import CachedDataset, DataLoader
@@ -133,6 +133,7 @@ def measure(name: str, jpegs: Path, rounds: int) -> None:
             loaders[FFCV] = with_ffcv.loader(name, bare, Path(scratch, "ffcv"), BATCH_SIZE, epochs.WORKERS)
         seconds = race({label: functools.partial(read, each, len(dataset)) for label, each in loaders.items()}, rounds)
         report(f"{recipe.title} (route: {loaders[FUSED].stats().route})", seconds, len(dataset))
+    chart.save(name, seconds, len(dataset))
     if recipe.wanted is not None:
         ratio = statistics.median(np.divide(seconds[NO_CACHE], seconds[FUSED]))
         print(f"  wanted {recipe.wanted}x: {'met' if ratio >= recipe.wanted else 'MISSED'}")

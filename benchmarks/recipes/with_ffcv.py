@@ -1,4 +1,4 @@
-"""The recipes as FFCV's own examples write them, over raw pixels."""
+"""The recipes as FFCV's own examples write them."""
 
 from __future__ import annotations
 
@@ -31,8 +31,9 @@ FIRST_STEPS = {
 }
 
 
-def loader(steps: str, dataset: Any, path: Path, batch_size: int, workers: int) -> Any:
-    columns = {"image": fields.RGBImageField(write_mode="raw"), "label": fields.IntField()}
+def loader(steps: str, dataset: Any, path: Path, batch_size: int, workers: int, stored_as: str = "raw") -> Any:
+    """`stored_as` is "raw" for pixels, or "jpg"."""
+    columns = {"image": fields.RGBImageField(write_mode=stored_as), "label": fields.IntField()}
     DatasetWriter(str(path), columns, num_workers=workers).from_indexed_dataset(dataset)
     normalize = transforms.NormalizeImage(np.array(MEAN) * 255, np.array(STD) * 255, np.float32)
     pipelines = {
