@@ -1,6 +1,7 @@
 """The cache of a dataset that runs live: filling it, its limits, what it says, and `only=`."""
 
 import functools
+import html.parser
 import io
 import json
 import random
@@ -393,6 +394,41 @@ def test_a_named_call_that_leaves_something_behind_is_not_cached(tally, only, te
     with pytest.warns(CacheWarning, match=text):
         assert_same(seeded_epochs(dataset, count=3), seeded_epochs(Scaled(tally, ""), count=3))
     assert dataset.stats().entries == 8  # those of the call inside it
+
+
+class Buffered:
+    def __init__(self):
+        self.buffer = np.zeros(3)
+
+    def __len__(self):
+        return 4
+
+    def fill(self, number):
+        self.buffer[:] = number
+        return len(self.buffer)
+
+    def __getitem__(self, index):
+        count = self.fill(index)
+        return self.buffer[:count] + random.random()
+
+
+def test_a_named_call_that_fills_a_buffer_is_not_cached():
+    dataset = CachedDataset(Buffered(), only="fill")
+    with pytest.warns(CacheWarning, match="sets `buffer`"):
+        assert_same(seeded_epochs(dataset, count=3), seeded_epochs(Buffered(), count=3))
+
+
+def test_a_named_call_that_leaves_something_for_a_library_is_not_cached():
+    """`getpos` returns the line and the column that `updatepos` has left."""
+
+    def position(index):
+        parser = html.parser.HTMLParser()
+        parser.feed("<p>" + "\n" * index + "<p>")
+        return parser.getpos(), random.random()
+
+    dataset = CachedDataset(Made(position), only=html.parser.HTMLParser.updatepos)
+    with pytest.warns(CacheWarning, match="sets `"):
+        assert_same(seeded_epochs(dataset, count=3), seeded_epochs(dataset.dataset, count=3))
 
 
 def test_a_new_wrapper_clears_the_files_of_an_earlier_run(paths, cache_dir):

@@ -11,16 +11,21 @@ from typing import Any, NamedTuple
 
 from worker_cache._errors import CacheWarning
 from worker_cache._records import keys
-from worker_cache._reflection import bytecode, hooks, origins, places
+from worker_cache._reflection import hooks, origins, places
 from worker_cache._reflection.hooks import Call, Hooks, Place
+from worker_cache._source.calls import leftovers
 from worker_cache._source.calls.encoded import Declined
 from worker_cache._source.calls.function import CallSource, FunctionCalls, digest_of, name_of, unbound
-from worker_cache._source.calls.sample_read import SampleRead, Work, WorkSource
+from worker_cache._source.calls.sample_read import NotKept, SampleRead, Work, WorkSource
 from worker_cache._torch import datasets
 from worker_cache._validity.identity.parts import function_parts, value_parts
 from worker_cache._validity.source import Source
 
 _FORMS = 'a name such as "load_image" or "reader.frame", a function, a method of a class, or a list of those'
+_NO_DATA = (
+    "{name} returned no data, so that call is not cached. If it keeps what it loads in an object, name a call that "
+    "returns it instead, or leave out only=."
+)
 
 
 class _Target(NamedTuple):
@@ -168,10 +173,14 @@ class NamedCalls:
                 objections.append(error)
                 raise Declined from None
             assert isinstance(source, WorkSource)
-            state = origins.own_dict(calls.instance_in(call.args, call.kwargs))
+            instance = calls.instance_in(call.args, call.kwargs)
+            state = origins.own_dict(instance)
             before = dict(state)
 
             def checked(result: Any) -> Any:
+                if result is None or result is instance:
+                    read.cache.warn(f"no data {calls.name}", CacheWarning, _NO_DATA.format(name=calls.name))
+                    raise NotKept(result)
                 written = {name for name, value in state.items() if before.get(name, state) is not value}
                 if (evidence := self._side_effect(calls, source, call, written, arguments)) is not None:
                     read.cache.decoder.note_random(source, evidence)
@@ -191,14 +200,18 @@ class NamedCalls:
 
     def _side_effect(self, calls: _Calls, source: CallSource, call: Call, written: set[str], key: bytes) -> str | None:
         """What a call has left behind that the dataset may go on with, so that a hit could not stand for it."""
-        if written and (names := written & self._names_read_outside(source)):
+        instance = calls.instance_in(call.args, call.kwargs)
+        if instance is not None:
+            written = written | leftovers.edited_by(unbound(calls.function))
+        if written and (names := written & self._names_read_outside(source, calls.function, type(instance))):
             return f"sets `{min(names)}`, which the dataset reads"
         is_same = key.endswith(calls.bytes_of_arguments(call.args, call.kwargs))
         return None if is_same else "changes one of its arguments"
 
-    def _names_read_outside(self, source: CallSource) -> set[str]:
-        outside = set(self._source.watch.code.own_functions) - set(source.watch.code.own_functions)
-        return {name for each in outside for name in bytecode.summarize(each.__code__).names}
+    def _names_read_outside(self, source: CallSource, function: Any, cls: type) -> set[str]:
+        inside = {*(each.__code__ for each in source.watch.code.own_functions), *leftovers.code_in(unbound(function))}
+        readers = [*(each.__code__ for each in self._source.watch.code.own_functions), *leftovers.callers()]
+        return leftovers.names_read_by(readers, cls, skipped=inside)
 
     def _first_call(self, target: _Target) -> tuple[_Calls, bytes]:
         function, is_fingerprinted = target.function, self._fingerprint is not None
