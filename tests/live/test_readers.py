@@ -15,16 +15,18 @@ import librosa
 import nibabel
 import numpy as np
 import pytest
+import SimpleITK
 import soundfile
 import tifffile
 import torch
+import torchio
 import torchvision.io
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 from support import Made, assert_same
 
-from worker_cache import CachedDataset
+from worker_cache import CachedDataset, CacheWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Nothing is cached", "ignore::DeprecationWarning")
 
@@ -320,6 +322,59 @@ def test_nibabel(seed, dtype, ending, slicers):
         return image.get_fdata(), np.asanyarray(image.dataobj), windows
 
     assert_as_library(read, int(ending == ".nii.gz"))
+
+
+@given(
+    seeds,
+    st.sampled_from(["uint8", "int16", "float32", "complex64"]),
+    st.sampled_from([(5, 6), (5, 6, 7), (5, 6, 7, 3), (5, 6, 7, 1, 3)]),
+    st.sampled_from([".nii.gz", ".nii.gz", ".nii"]),
+    st.sampled_from([b"a scan", b"a scan", b"M\xfcnchen"]),
+    st.sampled_from([(), (SimpleITK.sitkFloat64,)]),
+)
+def test_simpleitk(seed, dtype, shape, ending, description, conversion):
+    assume(not conversion or (len(shape) < 5 and dtype != "complex64"))  # SimpleITK itself can crash on those
+    placement = np.array([[0, -2.5, 0, seed], [1.5, 0, 0, -7], [0, 0, 3, 11], [0, 0, 0, 1]])
+    volume = nibabel.Nifti1Image(noise(seed, *shape, dtype=dtype), placement)
+    volume.header["descrip"] = description
+    volume.header.set_intent("vector" if len(shape) == 5 else "none")
+    nibabel.save(volume, path := saved(b"", ending))
+
+    def read(_):
+        image = SimpleITK.ReadImage(path, *conversion)
+        header = {key: image.GetMetaData(key) for key in image.GetMetaDataKeys()}
+        geometry = image.GetOrigin(), image.GetSpacing(), image.GetDirection()
+        return SimpleITK.GetArrayFromImage(image), image.GetPixelID(), geometry, header
+
+    assert_as_library(read, int(ending == ".nii.gz" and len(shape) < 5 and description.isascii()))
+
+
+def subjects(folder):
+    for number in range(3):
+        nibabel.save(nibabel.Nifti1Image(noise(number, 40, 40, 40), np.eye(4)), folder / f"{number}.nii.gz")
+    scans = [torchio.Subject(scan=torchio.ScalarImage(path)) for path in sorted(folder.glob("*.nii.gz"))]
+    return torchio.SubjectsDataset(scans, torchio.RandomFlip("LR"))
+
+
+def assert_same_scans(dataset):
+    for seed in range(9):
+        got, want = ((torch.manual_seed(seed), each[seed % 3].scan)[1] for each in (dataset, dataset.dataset))
+        assert_same((got.data, got.affine), (want.data, want.affine))
+
+
+def test_torchio_needs_only_wrapping(tmp_path):
+    dataset = CachedDataset(subjects(tmp_path))
+    assert dataset.warm(0, progress=False).entries == 3
+    assert_same_scans(dataset)
+    assert (dataset.stats().hits, dataset.stats().misses) == (9, 0)
+
+
+@pytest.mark.parametrize("load", [torchio.Image.load, torchio.Subject.load])
+def test_a_named_call_that_only_fills_its_object_is_not_cached(tmp_path, load):
+    dataset = CachedDataset(subjects(tmp_path), only=load)
+    with pytest.warns(CacheWarning, match="load returned no data"):
+        assert_same_scans(dataset)
+    assert dataset.stats().entries == 0
 
 
 def test_a_file_is_stored_once_by_any_name_and_read_anew_after_any_edit(tmp_path, cache_dir, monkeypatch):

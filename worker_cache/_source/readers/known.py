@@ -11,10 +11,22 @@ from typing import Any
 from worker_cache._records.sources import Sources
 from worker_cache._reflection import places
 from worker_cache._reflection.hooks import Handler, Hooks
-from worker_cache._source.readers import librosa, nibabel, opencv, pillow, reader, soundfile, tifffile, torchvision
+from worker_cache._source.readers import (
+    librosa,
+    nibabel,
+    opencv,
+    pillow,
+    reader,
+    simpleitk,
+    soundfile,
+    tifffile,
+    torchvision,
+)
 from worker_cache._source.readers.reader import Library, ReaderSource
 
-_LIBRARIES = tuple(each.LIBRARY for each in (pillow, opencv, torchvision, tifffile, soundfile, librosa, nibabel))
+_LIBRARIES = tuple(
+    each.LIBRARY for each in (pillow, opencv, torchvision, tifffile, soundfile, librosa, nibabel, simpleitk)
+)
 
 
 class KnownReaders:
