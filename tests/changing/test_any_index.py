@@ -115,7 +115,8 @@ def test_bad_boxes_are_listed():
             return 1 / index[0].start
 
     stats = CachedDataset(Strict()).warm(0, indices=[(slice(each, 9),) for each in range(3)], errors="skip")
-    assert (stats.entries, list(stats.failed)) == (2, ["(slice(0, 9, None),)"])
+    # Before Python 3.12 a slice has no hash, so its index is listed as text.
+    assert (stats.entries, list(map(str, stats.failed))) == (2, ["(slice(0, 9, None),)"])
 
 
 class Chips:

@@ -70,6 +70,9 @@ class Decoding:
     def opened(self) -> WeakSet[Any]:
         return self._read.opened
 
+    def with_keywords(self, kwargs: dict[str, Any]) -> Decoding:
+        return Decoding(self._read, Call(self.call.function, self.call.args, kwargs), self._source)
+
     def arguments(self, /, **defaults: Any) -> tuple[Any, ...]:
         """The values of these parameters, which are the reader's first. A call that has others is declined."""
         args, kwargs = self.call.args, self.call.kwargs

@@ -12,10 +12,12 @@ _NO_COMPRESSION = 1
 
 
 def _asarray(decoding: Decoding) -> Any:
-    tiff, key, series, level, squeeze, out, _, _ = decoding.arguments(
-        self=None, key=None, series=None, level=None, squeeze=None, out=None, maxworkers=None, buffersize=None
+    # Releases keep adding options, and `imread` passes them all on, with None for those that were not given.
+    given = {name: value for name, value in decoding.call.kwargs.items() if value is not None}
+    tiff, key, series, level, squeeze, _, _ = decoding.with_keywords(given).arguments(
+        self=None, key=None, series=None, level=None, squeeze=None, maxworkers=None, buffersize=None
     )
-    if out is not None or not all(each is None or type(each) is int for each in (key, series, level)):
+    if not all(each is None or type(each) is int for each in (key, series, level)):
         raise Declined
     settings = None
     # Whatever is wrong with the file or the call is for the library to raise.
