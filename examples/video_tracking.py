@@ -70,7 +70,7 @@ class Clips(Dataset[list[Frame]]):
             container.seek(first * av.time_base // 25)
             # A seek lands on the key frame before.
             frames = (each for each in container.decode(video=0) if round(each.time * 25) >= first)
-            return np.stack([next(frames).to_ndarray(format="rgb24") for _ in range(CLIP_LENGTH)])
+            return np.stack([next(frames).to_ndarray(format="rgb24", threads=1) for _ in range(CLIP_LENGTH)])
 
     def __getitem__(self, index: int) -> list[Frame]:
         first, clip = index * CLIP_LENGTH, []

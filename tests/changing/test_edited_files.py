@@ -111,7 +111,7 @@ def _read_with_av(path):
     import av
 
     with av.open(path) as video:
-        return next(video.decode()).to_ndarray(format="rgb24")
+        return next(video.decode()).to_ndarray(format="rgb24", threads=1)  # its threads do not survive a fork
 
 
 def _save_sound(path, value):
