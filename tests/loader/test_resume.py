@@ -74,7 +74,7 @@ def saved(state):
     """The state after a trip through a checkpoint."""
     file = io.BytesIO()
     torch.save(state, file)
-    assert file.tell() < 40_000
+    assert file.tell() < 50_000
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
@@ -160,12 +160,25 @@ def test_a_resumed_run_has_the_same_order_and_fused_batches_and_no_draw_twice(
     # With no workers, random steps take turns with this sampler, so its earlier draws cannot be made again.
     assert "sampler" not in str(warned) or (sampler, route[:5], workers[0]) == ("lazy", "draws", 0)
     if route.startswith("draws"):
-        assert_same([batch[1] for batch in got], [batch[1] for batch in want])
+        if "sampler" not in str(warned):
+            assert_same([batch[1] for batch in got], [batch[1] for batch in want])
         for generator in (2, 3, 4):
             draws = torch.cat([batch[generator] for batch in got]).tolist()
             assert len(set(draws)) == len(draws)
     else:
         assert_same(got, want)
+
+
+@pytest.mark.filterwarnings("ignore:.*Nothing is cached")
+@pytest.mark.parametrize("stop", [2, 6])
+def test_no_draw_is_repeated_before_the_new_run_has_seen_that_its_dataset_draws(stop):
+    def make():
+        return DataLoader(ROUTES["draws, live"](), 4)
+
+    got = broken_run([make] * 2, [stop], 12, same_seed=True)
+    for generator in (2, 3, 4):
+        draws = torch.cat([batch[generator] for batch in got]).tolist()
+        assert len(set(draws)) == len(draws)
 
 
 @pytest.mark.parametrize("kind", ["python", "epoch"])

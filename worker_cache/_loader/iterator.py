@@ -250,8 +250,8 @@ class BatchIterator(loaders.LikeTorchsIterator):
             self._leave_fast_route(made)
             if self._inline is None:
                 self._hand_over_to_workers()
-        draws_here = not self._order.workers and self._meter.obstacle is not None
-        with self._order.drawing_inline() if draws_here else _AS_THEY_ARE:
+        # Any batch may turn out to draw, because a miss may show that the dataset does.
+        with _AS_THEY_ARE if self._order.workers else self._order.drawing_inline():
             return self._torch.next_batch() if self._inline is None else self._next_inline(self._inline)
 
     def _start_inline(self) -> None:

@@ -104,7 +104,7 @@ class Order:
         return self._mark.keeps_seeds
 
     def drawing_inline(self) -> contextlib.AbstractContextManager[None]:
-        """With no workers, a batch that runs the user's code is made inside this."""
+        """With no workers, each batch is made inside this."""
         if self._awaits_first_draw and self._resumed is not None:
             self._draw_first()
         return self._replay.for_random_steps()
