@@ -72,7 +72,7 @@ REAL = {
     "closed picture": lambda folder: closed(picture(folder)),
     "closed mapping": lambda _: closed(mmap.mmap(-1, 10)),
     "closed database": lambda _: closed(sqlite3.connect(":memory:")),
-    "closed shelf": lambda folder: closed(shelve.Shelf(dbm.dumb.open(folder / "shelf"))),  # noqa: SIM115
+    "closed shelf": lambda folder: closed(shelve.Shelf(dbm.dumb.open(f"{folder}/shelf"))),  # noqa: SIM115
     "closed zip": lambda folder: closed(zipfile.ZipFile(folder / "zip", "w")),
     "closed tar": lambda folder: closed(tarfile.TarFile(folder / "tar", "w")),
     "closed pipe": lambda _: closed(multiprocessing.Pipe()[0]),

@@ -9,6 +9,7 @@ import gc
 import itertools
 import random
 import sys
+import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -65,6 +66,9 @@ class Held:
 
 
 def _members(value: Any) -> list[Any]:
+    if type(value) is types.FrameType:  # before Python 3.11, a generator keeps its variables there
+        surroundings = (value.f_globals, value.f_builtins, value.f_back)
+        return [each for each in gc.get_referents(value) if not any(each is other for other in surroundings)]
     if not origins.is_handle(value):
         return objects.members_of(value, _MOST_ITEMS)
     # Only the collector knows what `map`, `chain` and a generator that yields from another one are reading.

@@ -71,7 +71,7 @@ def installed_base(cls: type) -> type:
 
 
 def is_from(value: object, package: str) -> bool:
-    return any(base.__module__.partition(".")[0] == package for base in type(value).__mro__)
+    return any(str(base.__module__).partition(".")[0] == package for base in type(value).__mro__)
 
 
 def is_users_package(top: str) -> bool:
@@ -169,7 +169,7 @@ def is_service(value: object) -> bool:
 
 def file_behind(value: Any) -> str | None:
     """What an open file, archive, HDF5 object, raster or database reads, if it says."""
-    package = type(value).__module__.partition(".")[0]
+    package = str(type(value).__module__).partition(".")[0]
     with contextlib.suppress(Exception):
         if package == "h5py":
             return f"{value.file.filename}:{value.name}"

@@ -186,7 +186,7 @@ class _Copier:
             return value
         self.poll.items(state.values())
         # Hugging Face's datasets keep a hash of their transform, live steps and all.
-        if "_fingerprint" in state and type(value).__module__.partition(".")[0] == "datasets":
+        if "_fingerprint" in state and str(type(value).__module__).partition(".")[0] == "datasets":
             replacements["_fingerprint"] = ""
         return shallow_copy(value, **replacements)
 

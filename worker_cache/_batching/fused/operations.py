@@ -210,9 +210,9 @@ def _copied(value: Any) -> Any:
 
 def _reader_of(cls: type) -> _Reader | None:
     """A subclass lies in another module, and so has none."""
-    if cls.__module__.startswith("torchvision.transforms."):
+    if str(cls.__module__).startswith("torchvision.transforms."):
         return _OF_TORCHVISION.get(cls.__name__)
-    return _OF_TIMM.get(cls.__name__) if cls.__module__.startswith("timm.data.") else None
+    return _OF_TIMM.get(cls.__name__) if str(cls.__module__).startswith("timm.data.") else None
 
 
 @functools.cache

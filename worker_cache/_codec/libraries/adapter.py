@@ -19,5 +19,6 @@ class Adapter(NamedTuple):
 
     def fits(self, cls: type) -> bool:
         return any(
-            each.__name__ == self.base and each.__module__.partition(".")[0] == self.package for each in cls.__mro__
+            each.__name__ == self.base and str(each.__module__).partition(".")[0] == self.package
+            for each in cls.__mro__
         )

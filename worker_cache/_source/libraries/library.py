@@ -19,7 +19,7 @@ class Library:
     uses_keywords = False
 
     def owns(self, value: object) -> bool:
-        return any(base.__module__.partition(".")[0] in self.packages for base in type(value).__mro__)
+        return any(str(base.__module__).partition(".")[0] in self.packages for base in type(value).__mro__)
 
     def is_pipeline(self, value: object) -> bool:
         """A subclass counts only if it is called as its base is."""

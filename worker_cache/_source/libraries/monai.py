@@ -15,7 +15,9 @@ class Monai(Library):
     pipelines = (("monai.transforms.compose", "Compose"),)
 
     def is_step(self, value: object) -> bool:
-        return callable(value) and any(base.__module__.startswith("monai.transforms.") for base in type(value).__mro__)
+        return callable(value) and any(
+            str(base.__module__).startswith("monai.transforms.") for base in type(value).__mro__
+        )
 
     def draws(self, step: Any) -> bool | None:
         # MONAI marks its random steps, as its own caches rely on that too.

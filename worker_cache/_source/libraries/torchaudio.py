@@ -19,7 +19,7 @@ class Torchaudio(Library):
     pipelines = ()
 
     def is_step(self, value: object) -> bool:
-        return origins.installed_base(type(value)).__module__.startswith("torchaudio.transforms.")
+        return str(origins.installed_base(type(value)).__module__).startswith("torchaudio.transforms.")
 
     def draws(self, step: Any) -> bool | None:
         return None if origins.installed_base(type(step)).__name__ in _STEADY else True

@@ -33,7 +33,9 @@ class Torchvision(Library):
     )
 
     def is_step(self, value: object) -> bool:
-        return callable(value) and any(base.__module__.startswith(_TRANSFORM_MODULES) for base in type(value).__mro__)
+        return callable(value) and any(
+            str(base.__module__).startswith(_TRANSFORM_MODULES) for base in type(value).__mro__
+        )
 
     def draws(self, step: Any) -> bool | None:
         return None if origins.installed_base(type(step)).__name__ in _STEADY else True

@@ -92,7 +92,7 @@ def marks_of(value: Any) -> tuple[Any, ...]:
 
 def is_frame(value: object) -> bool:
     return any(
-        base.__name__ in ("DataFrame", "Series") and base.__module__.partition(".")[0] == "pandas"
+        base.__name__ in ("DataFrame", "Series") and str(base.__module__).partition(".")[0] == "pandas"
         for base in type(value).__mro__
     )
 

@@ -27,7 +27,7 @@ LONGEST_EDGE = 1 << 24
 
 
 def is_v2(step: Any) -> bool:
-    return type(step).__module__.startswith(V2_MODULES)
+    return str(type(step).__module__).startswith(V2_MODULES)
 
 
 def v2_functions() -> Any:
