@@ -326,14 +326,14 @@ def test_nibabel(seed, dtype, ending, slicers):
 
 @given(
     seeds,
-    st.sampled_from(["uint8", "int16", "float32", "complex64"]),
+    st.sampled_from(["uint8", "int16", "float32"]),
     st.sampled_from([(5, 6), (5, 6, 7), (5, 6, 7, 3), (5, 6, 7, 1, 3)]),
     st.sampled_from([".nii.gz", ".nii.gz", ".nii"]),
     st.sampled_from([b"a scan", b"a scan", b"M\xfcnchen"]),
     st.sampled_from([(), (SimpleITK.sitkFloat64,)]),
 )
 def test_simpleitk(seed, dtype, shape, ending, description, conversion):
-    assume(not conversion or (len(shape) < 5 and dtype != "complex64"))  # SimpleITK itself can crash on those
+    assume(not conversion or len(shape) < 5)  # SimpleITK itself can crash if it has to make scalars of vectors
     placement = np.array([[0, -2.5, 0, seed], [1.5, 0, 0, -7], [0, 0, 3, 11], [0, 0, 0, 1]])
     volume = nibabel.Nifti1Image(noise(seed, *shape, dtype=dtype), placement)
     volume.header["descrip"] = description

@@ -22,7 +22,7 @@ def _read_image(decoding: Decoding) -> Any:
 
 def _fields_of(image: Any) -> dict[str, Any]:
     header = {key: image.GetMetaData(key) for key in image.GetMetaDataKeys()}
-    is_scalar = not image.GetPixelIDTypeAsString().startswith(("vector", "label"))
+    is_scalar = not image.GetPixelIDTypeAsString().startswith(("vector", "complex", "label"))
     # SimpleITK reads text in any encoding, and cannot always be given it back.
     if not is_scalar or not all(map(str.isascii, header.values())):
         raise NotKept(image)
