@@ -85,7 +85,7 @@ def cut(path: Path) -> torch.Tensor:
 def load_video(path: Path) -> np.ndarray:
     with av.open(path) as video:
         frames = video.decode(video=0)
-        return np.stack([frame.to_ndarray(format="rgb24", width=224, height=126) for frame in frames])
+        return np.stack([frame.to_ndarray(format="rgb24", width=224, height=126, threads=1) for frame in frames])
 
 
 def clip(path: Path) -> torch.Tensor:
