@@ -203,7 +203,7 @@ class LmdbStore(ForkAware):
         return bool(size < needed and self.data.size() < needed)
 
     def _retrying(self, action: Callable[[Any], T], write: bool) -> T:
-        for _ in range(32):
+        for attempts_left in reversed(range(32)):
             try:
                 if self._env is None:
                     with self._unless_stalled(_CONNECT_LOCK):
@@ -218,6 +218,11 @@ class LmdbStore(ForkAware):
             except lmdb.ReadersFullError:
                 self._env.reader_check()
                 time.sleep(0.01)
+            except lmdb.Error as error:
+                # A store that was dropped to save descriptors may still be closing its handle on another thread.
+                if "already open" not in str(error) or not attempts_left:
+                    raise
+                time.sleep(0.02)
         raise TimeoutError("LMDB has no free reader slot")
 
     def _drop(self) -> None:
