@@ -129,6 +129,7 @@ READERS = {
     "OpenCV, imported by name": ("png", _save_image, lambda path: imread(filename=path)),
     "OpenCV, in a partial": ("png", _save_image, functools.partial(cv2.imread, flags=0)),
     "OpenCV, on a thread": ("png", _save_image, _read_on_a_thread),
+    "OpenCV's pages": ("tif", _save_image, lambda path: cv2.imreadmulti(path)[1][0]),
     "OpenCV's video": ("avi", _save_video, lambda path: cv2.VideoCapture(path).read()[1]),
     "PyAV": ("avi", _save_video, _read_with_av),
     "torchvision": ("png", _save_image, lambda path: torchvision.io.decode_image(path)),
@@ -839,6 +840,19 @@ def test_a_stream_is_recorded_again_after_an_edit_and_outlives_its_sources(worke
     assert new_run() == (edited(), COUNT)
     shutil.rmtree("data")
     assert new_run() == (edited(), 0)
+
+
+def test_a_stream_whose_file_is_edited_during_the_pass_is_not_replayed():
+    class Characters(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield from Path("data/17").read_text()
+
+    with cache_warnings():
+        first_pass = iter(CachedIterableDataset(Characters(), "cache"))
+        assert next(first_pass) == "0"
+        write(17, 999)
+        assert "".join(first_pass) == "017"
+        assert "".join(CachedIterableDataset(Characters(), "cache", spot_check=False)) == "0999"
 
 
 def test_a_slow_file_system_is_asked_about_many_files_at_once(monkeypatch):

@@ -431,6 +431,28 @@ def test_a_named_call_that_leaves_something_for_a_library_is_not_cached():
         assert_same(seeded_epochs(dataset, count=3), seeded_epochs(dataset.dataset, count=3))
 
 
+def test_a_named_call_that_leaves_something_for_its_installed_caller_is_not_cached(tmp_path, monkeypatch):
+    source = """
+        class Reader:
+            def seek(self, number):
+                self.frame = number * 10
+                return True
+
+        def frame_at(number):
+            reader = Reader()
+            reader.seek(number)
+            return reader.frame
+    """
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/seeking.py").write_text(textwrap.dedent(source))
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    from seeking import Reader, frame_at
+
+    dataset = CachedDataset(Made(lambda index: frame_at(index) + random.random()), only=Reader.seek)
+    with pytest.warns(CacheWarning, match="sets `frame`"):
+        assert_same(seeded_epochs(dataset, count=3), seeded_epochs(dataset.dataset, count=3))
+
+
 def test_a_new_wrapper_clears_the_files_of_an_earlier_run(paths, cache_dir):
     filled(Crops(paths), cache_dir).close()
     CachedDataset(Crops(paths), cache_dir).clear()

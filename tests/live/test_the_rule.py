@@ -104,6 +104,7 @@ widths = st.sampled_from([range(99), (33,), (41,), (35, 40)])
 draws = st.lists(st.tuples(st.sampled_from(PLACES), st.sampled_from(sorted(GENERATORS)), widths), max_size=3)
 
 
+@pytest.mark.timeout(600)
 @examples(200)
 @given(
     draws,

@@ -139,6 +139,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.timeout(600)
 @examples(240)
 @given(
     st.sampled_from(sorted(SAMPLERS)),

@@ -21,6 +21,15 @@ def _stem(file: str) -> str:
     return Path(file).stem
 
 
+def module_name(cls: type) -> str:
+    """Always a string. Cython's function type has a descriptor as its `__module__`."""
+    return str(cls.__module__)
+
+
+def package_name(cls: type) -> str:
+    return module_name(cls).partition(".")[0]
+
+
 def class_name(cls: type) -> list[str]:
     return [_main_name() if cls.__module__ in MAIN else cls.__module__, cls.__qualname__]
 

@@ -6,13 +6,14 @@ import numbers
 import sys
 from typing import Any
 
+from worker_cache._codec.classes import module_name
 from worker_cache._errors import UnreadableError
 
 
 def is_image(value: object) -> bool:
     """True for an `Image` and for Pillow's own subclasses, which `Image.open` returns."""
     module = sys.modules.get("PIL.Image")
-    return module is not None and isinstance(value, module.Image) and type(value).__module__.startswith("PIL.")
+    return module is not None and isinstance(value, module.Image) and module_name(type(value)).startswith("PIL.")
 
 
 def image_fields(image: Any) -> dict[str, Any]:
@@ -33,7 +34,7 @@ def _plain(value: Any) -> Any:
     """Pillow's own kinds of string and fraction, as the builtins that they equal."""
     if type(value) is tuple:
         return tuple(map(_plain, value))
-    if not type(value).__module__.startswith("PIL."):
+    if not module_name(type(value)).startswith("PIL."):
         return value
     if isinstance(value, str):
         return str(value)

@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from worker_cache._cache.cache import Cache
+from worker_cache._codec.classes import package_name
 from worker_cache._errors import CacheWarning
 
 
@@ -54,9 +55,9 @@ def forwarded(value: Any, dataset: Any, wrapper: Any, cache: Cache) -> Any:
 def _holds_a_dataset(result: Any, cls: type) -> bool:
     """Whether this is a dataset, or a few splits of one."""
     parts = result.values() if isinstance(result, Mapping) else result if type(result) in (list, tuple) else ()
-    library = cls.__module__.partition(".")[0]
+    library = package_name(cls)
     for each in (result, next(iter(parts), None)):
-        is_relative = type(each).__module__.partition(".")[0] == library and type(each).__name__.endswith("Dataset")
+        is_relative = package_name(type(each)) == library and type(each).__name__.endswith("Dataset")
         if isinstance(each, (cls, Dataset)) or is_relative:
             return True
     return False

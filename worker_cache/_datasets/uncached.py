@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from worker_cache._cache.stats import CacheStats, Estimate
+from worker_cache._codec.classes import module_name
 from worker_cache._source import image_transforms
 from worker_cache._streams.cursor import Cursor
 
@@ -107,7 +108,7 @@ class _UncachedStream(Uncached):
 @functools.cache
 def uncached_class(cls: type) -> type:
     """A subclass of `cls` that finds the methods above after the user's own, and before ours."""
-    ours = next(base for base in cls.__mro__ if base.__module__.startswith("worker_cache."))
+    ours = next(base for base in cls.__mro__ if module_name(base).startswith("worker_cache."))
     stand_in = type(ours.__name__, (_UncachedMap if hasattr(ours, "warm") else _UncachedStream, ours), {})
     return type(cls.__name__, (stand_in,) if cls is ours else (cls, stand_in), {"made_for": cls})
 

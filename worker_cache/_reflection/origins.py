@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from worker_cache._codec.classes import MAIN
+from worker_cache._codec.classes import MAIN, package_name
 
 _SERVICE_PACKAGES = {
     *("_ctypes", "tempfile", "logging", "loguru", "structlog", "tqdm"),
@@ -71,7 +71,7 @@ def installed_base(cls: type) -> type:
 
 
 def is_from(value: object, package: str) -> bool:
-    return any(str(base.__module__).partition(".")[0] == package for base in type(value).__mro__)
+    return any(package_name(base) == package for base in type(value).__mro__)
 
 
 def is_users_package(top: str) -> bool:
@@ -155,7 +155,7 @@ def _is_handle_class(cls: type) -> bool:
         cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator)
     ):
         return True
-    return any(str(base.__module__).partition(".")[0] in _HANDLE_PACKAGES for base in cls.__mro__)
+    return any(package_name(base) in _HANDLE_PACKAGES for base in cls.__mro__)
 
 
 def is_service(value: object) -> bool:
@@ -164,12 +164,12 @@ def is_service(value: object) -> bool:
         return True
     if isinstance(value, io.IOBase):
         return value.closed or not value.readable()
-    return any(str(base.__module__).partition(".")[0] in _SERVICE_PACKAGES for base in type(value).__mro__)
+    return any(package_name(base) in _SERVICE_PACKAGES for base in type(value).__mro__)
 
 
 def file_behind(value: Any) -> str | None:
     """What an open file, archive, HDF5 object, raster or database reads, if it says."""
-    package = str(type(value).__module__).partition(".")[0]
+    package = package_name(type(value))
     with contextlib.suppress(Exception):
         if package == "h5py":
             return f"{value.file.filename}:{value.name}"

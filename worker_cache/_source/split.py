@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from worker_cache._codec import images, pixels
+from worker_cache._codec.classes import package_name
 from worker_cache._compat import released
 from worker_cache._reflection import objects, origins
 from worker_cache._reflection.copies import shallow_copy
@@ -186,7 +187,7 @@ class _Copier:
             return value
         self.poll.items(state.values())
         # Hugging Face's datasets keep a hash of their transform, live steps and all.
-        if "_fingerprint" in state and str(type(value).__module__).partition(".")[0] == "datasets":
+        if "_fingerprint" in state and package_name(type(value)) == "datasets":
             replacements["_fingerprint"] = ""
         return shallow_copy(value, **replacements)
 

@@ -42,6 +42,7 @@ from worker_cache._batching.fused.ops import (
 from worker_cache._batching.fused.ops.operation import Operation, UnknownOption, require
 from worker_cache._batching.fused.ops.pointwise import Pointwise
 from worker_cache._batching.fused.ops.settings import is_v2
+from worker_cache._codec.classes import module_name
 from worker_cache._source.libraries.torchvision import Torchvision
 from worker_cache._source.steps import name_of
 
@@ -210,9 +211,9 @@ def _copied(value: Any) -> Any:
 
 def _reader_of(cls: type) -> _Reader | None:
     """A subclass lies in another module, and so has none."""
-    if str(cls.__module__).startswith("torchvision.transforms."):
+    if module_name(cls).startswith("torchvision.transforms."):
         return _OF_TORCHVISION.get(cls.__name__)
-    return _OF_TIMM.get(cls.__name__) if str(cls.__module__).startswith("timm.data.") else None
+    return _OF_TIMM.get(cls.__name__) if module_name(cls).startswith("timm.data.") else None
 
 
 @functools.cache

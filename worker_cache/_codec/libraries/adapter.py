@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from worker_cache._codec.classes import package_name
+
 
 class Adapter(NamedTuple):
     #: The top-level package and the name of the class, or of a base of it.
@@ -18,7 +20,4 @@ class Adapter(NamedTuple):
     compared_fields: Callable[[Any], Any] | None = None
 
     def fits(self, cls: type) -> bool:
-        return any(
-            each.__name__ == self.base and str(each.__module__).partition(".")[0] == self.package
-            for each in cls.__mro__
-        )
+        return any(each.__name__ == self.base and package_name(each) == self.package for each in cls.__mro__)

@@ -7,6 +7,7 @@ import importlib
 import zoneinfo
 from typing import Any
 
+from worker_cache._codec.classes import package_name
 from worker_cache._codec.libraries.adapter import Adapter
 
 
@@ -19,7 +20,7 @@ def _zone_fields(zone: Any) -> Any:
         return "offset", offset.total_seconds(), *([zone.tzname(None)] if has_own_name else [])
     if isinstance(zone, zoneinfo.ZoneInfo) and zone.key is not None:
         return "zoneinfo", zone.key
-    if type(zone).__module__.partition(".")[0] == "pytz" and zone.zone is not None:
+    if package_name(type(zone)) == "pytz" and zone.zone is not None:
         return "pytz", zone.zone
     raise ValueError(f"in the time zone {zone!r}")
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from worker_cache._codec.classes import package_name
 from worker_cache._codec.libraries.adapter import Adapter
 
 
 def _empty(cls: Any, base_name: str) -> Any:
     """Made by the library's constructor, because that of a subclass may need arguments."""
-    base = next(each for each in cls.__mro__ if each.__name__ == base_name and "torch_geometric" in each.__module__)
+    base = next(each for each in cls.__mro__ if each.__name__ == base_name and package_name(each) == "torch_geometric")
     graph = object.__new__(cls)
     base.__init__(graph)
     return graph

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any
 
+from worker_cache._compat import released
 from worker_cache._reflection import bytecode, origins
 from worker_cache._reflection.writes import SELF, writes_of
 
@@ -34,7 +35,7 @@ def callers() -> list[CodeType]:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("worker_cache.")
+    return released.is_ours(frame.f_globals.get("__name__"))
 
 
 def names_read_by(codes: Iterable[CodeType], cls: type, skipped: set[CodeType]) -> set[str]:

@@ -141,6 +141,11 @@ class _Calls(FunctionCalls):
         return b"\xc1" + digest_of(parts)  # no value starts with this byte in msgpack
 
 
+def _edited_arguments(calls: _Calls, call: Call, key: bytes) -> str | None:
+    is_same = key.endswith(calls.bytes_of_arguments(call.args, call.kwargs))
+    return None if is_same else "changes one of its arguments"
+
+
 class NamedCalls:
     def __init__(self, only: tuple[Any, ...], dataset: Any, fingerprint: str | None, source: Source) -> None:
         """`source` is the dataset's."""
@@ -182,7 +187,8 @@ class NamedCalls:
                     read.cache.warn(f"no data {calls.name}", CacheWarning, _NO_DATA.format(name=calls.name))
                     raise NotKept(result)
                 written = {name for name, value in state.items() if before.get(name, state) is not value}
-                if (evidence := self._side_effect(calls, source, call, written, arguments)) is not None:
+                evidence = self._left_on(instance, written, calls, source) or _edited_arguments(calls, call, arguments)
+                if evidence is not None:
                     read.cache.decoder.note_random(source, evidence)
                 return result
 
@@ -198,15 +204,13 @@ class NamedCalls:
             read.cache.warn(f"unkeyed {calls.name}", CacheWarning, message)
         return result
 
-    def _side_effect(self, calls: _Calls, source: CallSource, call: Call, written: set[str], key: bytes) -> str | None:
+    def _left_on(self, instance: Any, written: set[str], calls: _Calls, source: CallSource) -> str | None:
         """What a call has left behind that the dataset may go on with, so that a hit could not stand for it."""
-        instance = calls.instance_in(call.args, call.kwargs)
         if instance is not None:
             written = written | leftovers.edited_by(unbound(calls.function))
         if written and (names := written & self._names_read_outside(source, calls.function, type(instance))):
             return f"sets `{min(names)}`, which the dataset reads"
-        is_same = key.endswith(calls.bytes_of_arguments(call.args, call.kwargs))
-        return None if is_same else "changes one of its arguments"
+        return None
 
     def _names_read_outside(self, source: CallSource, function: Any, cls: type) -> set[str]:
         inside = {*(each.__code__ for each in source.watch.code.own_functions), *leftovers.code_in(unbound(function))}

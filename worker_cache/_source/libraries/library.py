@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from worker_cache._codec.classes import package_name
 from worker_cache._reflection.copies import shallow_copy
 
 
@@ -19,7 +20,7 @@ class Library:
     uses_keywords = False
 
     def owns(self, value: object) -> bool:
-        return any(str(base.__module__).partition(".")[0] in self.packages for base in type(value).__mro__)
+        return any(package_name(base) in self.packages for base in type(value).__mro__)
 
     def is_pipeline(self, value: object) -> bool:
         """A subclass counts only if it is called as its base is."""

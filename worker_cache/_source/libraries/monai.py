@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from worker_cache._codec.classes import module_name
 from worker_cache._codec.libraries import monai
 from worker_cache._reflection.copies import shallow_copy
 from worker_cache._source.libraries.library import Library
@@ -16,7 +17,7 @@ class Monai(Library):
 
     def is_step(self, value: object) -> bool:
         return callable(value) and any(
-            str(base.__module__).startswith("monai.transforms.") for base in type(value).__mro__
+            module_name(base).startswith("monai.transforms.") for base in type(value).__mro__
         )
 
     def draws(self, step: Any) -> bool | None:

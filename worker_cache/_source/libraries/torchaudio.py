@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from worker_cache._codec.classes import module_name
 from worker_cache._reflection import origins
 from worker_cache._source.libraries.library import Library
 
@@ -19,7 +20,7 @@ class Torchaudio(Library):
     pipelines = ()
 
     def is_step(self, value: object) -> bool:
-        return str(origins.installed_base(type(value)).__module__).startswith("torchaudio.transforms.")
+        return module_name(origins.installed_base(type(value))).startswith("torchaudio.transforms.")
 
     def draws(self, step: Any) -> bool | None:
         return None if origins.installed_base(type(step)).__name__ in _STEADY else True

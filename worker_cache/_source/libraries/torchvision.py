@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from worker_cache._codec.classes import module_name
 from worker_cache._reflection import origins
 from worker_cache._reflection.copies import shallow_copy
 from worker_cache._source.libraries.library import Library
@@ -33,9 +34,7 @@ class Torchvision(Library):
     )
 
     def is_step(self, value: object) -> bool:
-        return callable(value) and any(
-            str(base.__module__).startswith(_TRANSFORM_MODULES) for base in type(value).__mro__
-        )
+        return callable(value) and any(module_name(base).startswith(_TRANSFORM_MODULES) for base in type(value).__mro__)
 
     def draws(self, step: Any) -> bool | None:
         return None if origins.installed_base(type(step)).__name__ in _STEADY else True

@@ -10,6 +10,7 @@ import enum
 import functools
 import types
 
+from worker_cache._codec.classes import module_name
 from worker_cache._reflection import origins
 from worker_cache._reflection.reached_code import ReachedCode
 from worker_cache._reflection.writes import SELF, Chain, writes_of
@@ -54,7 +55,7 @@ def written_in_instances(code: ReachedCode, cls: type) -> dict[str, Role]:
     """The paths from an instance of `cls` that its own methods write to."""
     found: dict[str, Role] = {}
     for base in cls.__mro__:
-        for function in code.methods.get(base, ()) if not str(base.__module__).startswith(_HOLDERS_OF_DATA) else ():
+        for function in code.methods.get(base, ()) if not module_name(base).startswith(_HOLDERS_OF_DATA) else ():
             for chain, role in _writes(function):
                 if chain[0] == SELF and chain[1:]:
                     found[joined(*chain)] = max(role, found.get(joined(*chain), role))

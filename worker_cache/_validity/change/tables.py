@@ -18,7 +18,7 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from worker_cache._codec import arrays
-from worker_cache._codec.classes import attributes
+from worker_cache._codec.classes import attributes, package_name
 from worker_cache._reflection import bytecode, origins
 from worker_cache._reflection.generators import GENERATOR_TYPES
 from worker_cache._reflection.objects import SCALARS
@@ -92,8 +92,7 @@ def marks_of(value: Any) -> tuple[Any, ...]:
 
 def is_frame(value: object) -> bool:
     return any(
-        base.__name__ in ("DataFrame", "Series") and str(base.__module__).partition(".")[0] == "pandas"
-        for base in type(value).__mro__
+        base.__name__ in ("DataFrame", "Series") and package_name(base) == "pandas" for base in type(value).__mro__
     )
 
 

@@ -10,6 +10,7 @@ import torch
 
 from worker_cache._batching.fused.engine import structs
 from worker_cache._batching.fused.ops.operation import BYTES, PILLOW, Fill, Fills, Operation, require
+from worker_cache._codec.classes import module_name
 
 V2_MODULES = "torchvision.transforms.v2."
 #: By torchvision's name and by Pillow's number.
@@ -27,7 +28,7 @@ LONGEST_EDGE = 1 << 24
 
 
 def is_v2(step: Any) -> bool:
-    return str(type(step).__module__).startswith(V2_MODULES)
+    return module_name(type(step)).startswith(V2_MODULES)
 
 
 def v2_functions() -> Any:
