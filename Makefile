@@ -50,7 +50,7 @@ bench-peers: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.peers $(ARGS)
 
 bench-own: .venv-bench/ready
-	set -e; for name in gather live changing volumes windows encoder shards cold scale; do .venv-bench/bin/python -m benchmarks.$$name; done
+	set -e; for name in gather live text changing volumes windows encoder shards cold scale; do .venv-bench/bin/python -m benchmarks.$$name; done
 
 .venv-demo/ready .venv-dev/ready: .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
