@@ -14,6 +14,7 @@ import time
 import traceback
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import examples
@@ -22,7 +23,7 @@ from torch.utils.data import ConcatDataset, default_collate
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torchvision.transforms import v2
 
-from worker_cache import CachedDataset, CachedIterableDataset, DataLoader
+from worker_cache import CachedDataset, CachedIterableDataset, DataLoader, prefetch
 
 LENGTH, SIDE = 16, 160
 #: It is fused, and leaves the pixels as they are.
@@ -148,6 +149,23 @@ def test_a_ctrl_c_reaches_the_loop_and_leaves_the_loader_whole(executor):
         assert struck > 5
 
     isolated(run, timeout=170)
+
+
+def test_a_ctrl_c_at_any_moment_leaves_prefetch_whole():
+    def run():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        gc.disable()
+        want = [[torch.tensor(number)] for number in range(4)]
+        ahead = prefetch(want, 1)
+        (whole := Moments()).during_an_epoch(ahead)
+        for number in range(1, whole.count):
+            moments = Moments(number, lambda: signal.raise_signal(signal.SIGINT))
+            with contextlib.suppress(KeyboardInterrupt):
+                moments.during_an_epoch(ahead)
+                assert moments.place is None, f"a Ctrl-C was lost in {moments.place}"
+            assert on_another_thread(lambda: list(ahead)) == [want], f"after a Ctrl-C in {moments.place}"
+
+    isolated(run)
 
 
 @each_executor

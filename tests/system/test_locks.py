@@ -1,7 +1,11 @@
+import contextlib
+import random
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 from support import isolated
 
+from worker_cache._system.interrupts import Mutex
 from worker_cache._system.locks import Locks
 
 
@@ -39,3 +43,23 @@ def test_a_kept_lock_excludes_its_own_thread(tmp_path):
     locks = Locks.at(tmp_path / "lock")
     with locks.keeping(5) as held:
         assert held and not locks.keeping(5).held and not locks.holding(5, 0).held and not is_free(locks)
+
+
+def test_a_real_signal_never_leaves_a_mutex_held():
+    def count_leaks():
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        delays, leaks = random.Random(0), 0
+        for _ in range(1000):
+            mutex = Mutex()
+            with contextlib.suppress(KeyboardInterrupt):
+                take_until_interrupted(mutex, delays.uniform(2e-5, 1e-4))
+            leaks += mutex._is_owned()
+        return leaks
+
+    def take_until_interrupted(mutex, delay):
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        while True:
+            with mutex:
+                pass
+
+    assert isolated(count_leaks) == 0

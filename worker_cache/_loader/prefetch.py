@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-import collections
-import os
+import itertools
+import queue
 import threading
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+from worker_cache._system import interrupts
+
 T = TypeVar("T")
+
+_END = object()
 
 
 class _Reader(Generic[T]):
@@ -16,42 +20,35 @@ class _Reader(Generic[T]):
 
     def __init__(self, source: Iterator[T], size: int) -> None:
         self._source, self._size = source, size
-        self._ready: collections.deque[T] = collections.deque()
-        self._changed = threading.Condition()
+        # These queues are native code, so a Ctrl-C cannot leave one locked, as it can a `Condition`.
+        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        #: Holds a token for each item that the loop has taken.
+        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._outcome: BaseException | None = None
         self._stopped = False
-        self._pid = os.getpid()
         self._thread = threading.Thread(target=self._produce, name="worker_cache.prefetch", daemon=True)
 
     def _produce(self) -> None:
         try:
-            while True:
-                with self._changed:
-                    self._changed.wait_for(lambda: self._stopped or len(self._ready) < self._size)
+            for made in itertools.count():
+                if made >= self._size:
+                    self._room.get()
                 if self._stopped:
                     break
-                item = next(self._source)
-                with self._changed:
-                    self._ready.append(item)
-                    self._changed.notify_all()
+                self._ready.put(next(self._source))
             if isinstance(self._source, Generator):
                 self._source.close()
         except BaseException as outcome:
-            with self._changed:
-                self._outcome = outcome
-                self._changed.notify_all()
+            self._outcome = outcome
+            self._ready.put(_END)
 
     def items(self) -> Iterator[T]:
-        # The thread starts at the first `next`, so a sampler draws its seed when it would have without us.
-        self._thread.start()
         try:
-            while True:
-                with self._changed:
-                    self._changed.wait_for(lambda: self._ready or self._outcome is not None or self._stopped)
-                    if not self._ready:
-                        break
-                    item = self._ready.popleft()
-                    self._changed.notify_all()
+            # The thread starts at the first `next`, so a sampler draws its seed when it would have without us.
+            with interrupts.Deferred():
+                self._thread.start()
+            while (item := self._ready.get()) is not _END:
+                self._room.put(None)
                 yield item
             if self._outcome is None:
                 raise RuntimeError("this pass over prefetch() was ended by a newer one, which shares its iterator")
@@ -61,10 +58,9 @@ class _Reader(Generic[T]):
             self.stop()
 
     def stop(self) -> None:
-        if self._pid == os.getpid():
-            with self._changed:
-                self._stopped = True
-                self._changed.notify_all()
+        self._stopped = True
+        self._room.put(None)
+        self._ready.put(_END)
 
     def finish(self, *, even_if_wanted: bool) -> None:
         """Wait until the thread has let go of the iterable."""

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from typing import Any
 
 from worker_cache._system.finalizers import WeakSet
+from worker_cache._system.interrupts import Mutex
 
 #: Guards this process's tables of open files. It is held across a fork, so a child never sees one half updated.
-registry_lock = threading.RLock()
+registry_lock = Mutex()
 
 _members: WeakSet[ForkAware] = WeakSet()
 _PATIENCE = 0.02
@@ -33,7 +34,7 @@ class ForkAware:
     """Base for objects with per-process state. `mutex` is held across every fork."""
 
     def __init__(self) -> None:
-        self.mutex = threading.RLock()
+        self.mutex = Mutex()
         with registry_lock:
             _install_hooks()
             _members.add(self)

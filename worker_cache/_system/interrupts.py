@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread as native_threads
 import contextlib
 import inspect
 import os
@@ -72,6 +73,19 @@ class Deferred:
         if self._waiting:
             number = self._waiting.pop()
             self._handlers[number](number, inspect.currentframe())
+
+
+class Mutex(native_threads.RLock):  # type: ignore[misc]
+    """A reentrant lock that a `with` block always releases.
+
+    Python 3.14 handles signals after a native `__enter__` has returned and before the block has begun, so an interrupt
+    can leave a plain lock held. It handles none after reading an attribute, or after a Python function has returned.
+    """
+
+    _taken = property(native_threads.RLock.acquire)
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        return self._taken  # type: ignore[no-any-return]
 
 
 class _DeferringQueue(Queue):  # type: ignore[type-arg]
