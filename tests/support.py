@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import random
 import resource
@@ -232,6 +233,8 @@ class Child:
     @staticmethod
     def _main(sender, function, args):
         os.setpgid(0, 0)
+        # Python cannot use an inherited fork server, and an earlier test may have started one.
+        multiprocessing.forkserver._forkserver._forkserver_pid = None
         try:
             sender.send(("result", function(*args)))
         except pytest.skip.Exception as skip:
