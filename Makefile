@@ -26,8 +26,9 @@ lint: .venv-dev/ready
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
 
+# The longest tests come first, so a worker that is free must take some over from the other.
 soak: .venv-dev/ready
-	.venv-dev/bin/pytest -q -n 2 -m "soak or hypothesis" --hypothesis-profile soak $(ARGS)
+	.venv-dev/bin/pytest -q -n 2 --dist worksteal -m "soak or hypothesis" --hypothesis-profile soak $(ARGS)
 
 # One after the other, even under -j: they must not share the machine.
 bench:
