@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Calls:
-    """A call counts for as long as its own lock is held. Python releases that lock wherever an interrupt falls."""
+    """A call counts for as long as its own lock is held. Once it counts, any interrupt releases that lock."""
 
     def __init__(self) -> None:
         self._threads: dict[threading.Lock, int] = {}
