@@ -12,13 +12,26 @@ import sys
 import threading
 import time
 import traceback
+from multiprocessing.process import BaseProcess
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import examples
-from support import Images, Made, Stream, TorchLoader, assert_same, filled, identity, image, isolated, stand_in_gpu
+from support import (
+    Images,
+    Made,
+    Stream,
+    TorchLoader,
+    assert_same,
+    filled,
+    identity,
+    image,
+    isolated,
+    stand_in_gpu,
+    wait_until,
+)
 from torch.utils.data import ConcatDataset, default_collate
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torchvision.transforms import v2
@@ -327,6 +340,30 @@ def test_workers_end_cleanly_as_soon_as_their_iterator_and_loader_are_dropped(pe
         return [worker.exitcode for worker in workers]
 
     assert isolated(run) == [0, 0]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("pinned", [False, True])
+def test_workers_end_cleanly_when_the_collector_finds_their_loader(monkeypatch, persistent, pinned):
+    """A worker's error leaves the loader in a cycle. Here one worker has had a task and the other has not."""
+
+    def run():
+        gc.disable()
+        mishaps = []
+        monkeypatch.setattr(threading, "excepthook", lambda raised: mishaps.append(repr(raised.exc_value)))
+        monkeypatch.setattr(BaseProcess, "terminate", lambda worker: mishaps.append("a worker had to be terminated"))
+        stand_in_gpu(monkeypatch, identity)
+        options = {"num_workers": 2, "persistent_workers": persistent, "pin_memory": pinned}
+        batches = iter(DataLoader(Images(4), sampler=[9], **options))
+        workers = batches._workers
+        with contextlib.suppress(IndexError):
+            next(batches)
+        del batches
+        gc.collect()
+        wait_until(lambda: not any(thread.name == "QueueFeederThread" for thread in threading.enumerate()))
+        return mishaps, [worker.exitcode for worker in workers]
+
+    assert isolated(run) == ([], [0, 0])
 
 
 def test_a_ctrl_c_while_a_worker_is_given_its_indices_leaves_no_lock_held():

@@ -8,7 +8,7 @@ import inspect
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.queues import Queue
 from types import FrameType
 from typing import Any
@@ -94,9 +94,8 @@ class _DeferringQueue(Queue):  # type: ignore[type-arg]
             super().put(*arguments, **options)
 
 
-def defer_in_queues_of(owner: object) -> None:
+def defer_in_queues(channels: Iterable[object]) -> None:
     """An interrupt in `put` can leave a queue's lock held, and every later `put` would then hang."""
-    for member in vars(owner).values():
-        for each in member if type(member) is list else ():
-            if type(each) is Queue:
-                each.__class__ = _DeferringQueue
+    for channel in channels:
+        if type(channel) is Queue:
+            channel.__class__ = _DeferringQueue

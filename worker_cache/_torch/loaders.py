@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from multiprocessing.queues import Queue
+from multiprocessing.synchronize import Event
 from typing import Any
 
 import torch
@@ -36,6 +38,12 @@ def shut_down(iterator: object) -> None:
     method = getattr(iterator, "_shutdown_workers", None)
     if method is not None:
         method()
+
+
+def channels_of(iterator: object) -> list[object]:
+    """The queues and events between an iterator and its workers."""
+    groups = (member if type(member) is list else [member] for member in vars(iterator).values())
+    return [each for group in groups if group and isinstance(group[0], (Queue, Event)) for each in group]
 
 
 def pass_on_length(loader: DataLoader[Any], iterator: object) -> None:

@@ -62,7 +62,10 @@ class _Started:
         self.pid = os.getpid()
         #: Whether a call to torch has not returned. After a Ctrl-C in one, half a batch may be left in its queue.
         self.is_in_a_call = False
-        interrupts.defer_in_queues_of(self.batches)
+        channels = loaders.channels_of(self.batches)
+        interrupts.defer_in_queues(channels)
+        # The collector would otherwise close the queues before the workers have been told through them to end.
+        finalizers.keep_as_long_as(self.batches, channels)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         self.is_in_a_call = True
@@ -144,7 +147,7 @@ class Workers:
         # A worker that has sent a batch has opened the queues, so their names are no longer needed.
         if started.semaphores_have_names and not started.inbox.awaited:
             started.semaphores_have_names = False
-            unlink_semaphores(started.batches)
+            unlink_semaphores(loaders.channels_of(started.batches))
         return batch
 
     def close(self) -> None:
